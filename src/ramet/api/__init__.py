@@ -1,0 +1,1 @@
+"""Options, sampling parameters, messages, results and errors: plain data, without torch."""

@@ -1,0 +1,40 @@
+"""The base of all validated, immutable settings."""
+
+import difflib
+from collections.abc import Mapping
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from ramet.api.errors import InvalidInputError
+
+
+class Settings(BaseModel):
+    """Refuses unknown names and bad values with one line that names each cause."""
+
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+    def __init__(self, **values: Any) -> None:
+        try:
+            super().__init__(**values)
+        except ValidationError as error:
+            causes = "; ".join(self._describe(fault) for fault in error.errors())
+            raise InvalidInputError(causes) from None
+
+    def replace(self, **changes: Any) -> Self:
+        """A validated copy with `changes`. Fields that were never set stay unset."""
+        given = {name: getattr(self, name) for name in self.model_fields_set}
+        return type(self)(**(given | changes))
+
+    @classmethod
+    def _describe(cls, fault: Mapping[str, Any]) -> str:
+        name = ".".join(str(part) for part in fault["loc"])
+        if fault["type"] == "extra_forbidden":
+            close = difflib.get_close_matches(name, cls.model_fields, n=1)
+            return f"unknown option {name!r}" + (f" (did you mean {close[0]!r}?)" if close else "")
+        if fault["type"] == "missing":
+            return f"{name} is required"
+        cause = fault["msg"].removeprefix("Value error, ")
+        return f"{name}={fault['input']!r:.60}: {cause}" if name else str(cause)

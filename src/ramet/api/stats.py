@@ -1,0 +1,25 @@
+"""An engine's counters."""
+
+from dataclasses import dataclass
+
+
+@dataclass(slots=True)
+class Stats:
+    """Totals since the engine started, then its state now."""
+
+    steps: int = 0
+    prompt_tokens: int = 0
+    generated_tokens: int = 0
+    computed_tokens: int = 0
+    """Positions that ran through the model: prompts, outputs and any that ran again."""
+    cached_tokens: int = 0
+    """Prompt tokens that did not run, because another request had computed them."""
+    preemptions: int = 0
+
+    running_requests: int = 0
+    waiting_requests: int = 0
+    free_slots: int = 0
+    cached_slots: int = 0
+    """Slots that keep a prefix for later, and are given up when room is needed."""
+    held_slots: int = 0
+    """Slots that running requests use."""
