@@ -1,0 +1,55 @@
+"""Ramet: an LLM inference engine that computes, stores and reads shared prefixes once."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ramet.api.errors import EngineError, InvalidInputError, ModelError, RametError
+    from ramet.api.results import CompletionDelta, CompletionOutput, LabelScores, RequestOutput
+    from ramet.api.sampling import SamplingParams
+    from ramet.api.stats import Stats
+    from ramet.async_llm import AsyncLLM
+    from ramet.llm import LLM
+
+__all__ = [
+    "LLM",
+    "AsyncLLM",
+    "CompletionDelta",
+    "CompletionOutput",
+    "EngineError",
+    "InvalidInputError",
+    "LabelScores",
+    "ModelError",
+    "RametError",
+    "RequestOutput",
+    "SamplingParams",
+    "Stats",
+]
+
+_HOMES = {
+    "LLM": "llm",
+    "AsyncLLM": "async_llm",
+    "CompletionDelta": "api.results",
+    "CompletionOutput": "api.results",
+    "EngineError": "api.errors",
+    "InvalidInputError": "api.errors",
+    "LabelScores": "api.results",
+    "ModelError": "api.errors",
+    "RametError": "api.errors",
+    "RequestOutput": "api.results",
+    "SamplingParams": "api.sampling",
+    "Stats": "api.stats",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use: torch takes seconds, and `ramet --help` must not wait for it."""
+    if name == "__version__":
+        return import_module("importlib.metadata").version("ramet")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'ramet' has no attribute {name!r}")
+    return getattr(import_module(f"ramet.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
