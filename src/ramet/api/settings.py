@@ -23,10 +23,13 @@ class Settings(BaseModel):
             causes = "; ".join(self._describe(fault) for fault in error.errors())
             raise InvalidInputError(causes) from None
 
+    def given(self) -> dict[str, Any]:
+        """The fields that were set, even if to their default."""
+        return {name: getattr(self, name) for name in self.model_fields_set}
+
     def replace(self, **changes: Any) -> Self:
         """A validated copy with `changes`. Fields that were never set stay unset."""
-        given = {name: getattr(self, name) for name in self.model_fields_set}
-        return type(self)(**(given | changes))
+        return type(self)(**(self.given() | changes))
 
     @classmethod
     def _describe(cls, fault: Mapping[str, Any]) -> str:

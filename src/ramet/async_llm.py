@@ -1,0 +1,201 @@
+"""The asynchronous front door. Its step loop runs in a thread, and batches all tasks' requests."""
+
+import asyncio
+import weakref
+from collections.abc import AsyncGenerator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ramet.api.chat import ChatOptions, Conversation
+from ramet.api.errors import InvalidInputError
+from ramet.api.messages import EngineLimits
+from ramet.api.results import CompletionDelta, LabelScores, RequestOutput
+from ramet.api.sampling import SamplingParams
+from ramet.api.stats import Stats
+from ramet.front.door import FrontDoor
+from ramet.front.generation import GenerationJob
+from ramet.front.intake import Conversations, Params, Priority
+from ramet.front.job import Job, Result
+from ramet.front.prompts import Prompt, Prompts, TokenIds
+from ramet.front.switchboard import Switchboard
+from ramet.front.thread_transport import ThreadTransport
+from ramet.front.transport import Receiver, Transport
+
+_INTAKE_THREADS = 4  # So that one long document does not hold up the short prompts behind it.
+
+Built = TypeVar("Built")
+
+
+@dataclass(slots=True)
+class _Stream:
+    job: GenerationJob | None = None  # None while its prompt is being tokenised.
+    aborted: bool = False
+
+
+class AsyncLLM(FrontDoor):
+    """`LLM` for asyncio, with streaming. Cancelling a call frees its requests.
+
+    The calls that `LLM` has too take the same arguments. None shows progress, whatever `use_tqdm`.
+    """
+
+    def _start(self) -> tuple[EngineLimits, Path]:
+        self._switchboard = Switchboard(self._connect)
+        self._intake_threads = ThreadPoolExecutor(_INTAKE_THREADS, "ramet-intake")
+        self._streams: dict[object, _Stream] = {}
+        transport = self._switchboard.transport
+        # Also runs when this object is dropped, or at the interpreter's exit.
+        self._close_transport = weakref.finalize(self, transport.close)
+        return transport.limits, transport.folder
+
+    def _connect(self, receiver: Receiver) -> Transport:
+        return ThreadTransport(self.options, receiver)
+
+    async def generate(
+        self,
+        prompts: Prompts,
+        sampling_params: Params | None = None,
+        *,
+        use_tqdm: bool = False,
+        priority: Priority = 0,
+        cache_salt: str | None = None,
+    ) -> list[RequestOutput]:
+        params = self._or_defaults(sampling_params)
+        return await self.run(lambda: self.intake.generate(prompts, params, priority, cache_salt))
+
+    async def chat(
+        self,
+        conversations: Conversations,
+        sampling_params: Params | None = None,
+        *,
+        use_tqdm: bool = False,
+        priority: Priority = 0,
+        cache_salt: str | None = None,
+        **chat_options: Any,
+    ) -> list[RequestOutput]:
+        params, options = self._or_defaults(sampling_params), ChatOptions(**chat_options)
+        return await self.run(
+            lambda: self.intake.chat(conversations, params, options, priority, cache_salt)
+        )
+
+    async def score_labels(
+        self,
+        prompts: Prompts,
+        label_token_ids: TokenIds,
+        *,
+        use_tqdm: bool = False,
+        priority: Priority = 0,
+        cache_salt: str | None = None,
+    ) -> LabelScores:
+        return await self.run(
+            lambda: self.intake.score_labels(prompts, label_token_ids, priority, cache_salt)
+        )
+
+    async def score_continuations(
+        self,
+        prompts: Prompts,
+        continuations: Prompts,
+        *,
+        use_tqdm: bool = False,
+        priority: Priority = 0,
+        cache_salt: str | None = None,
+    ) -> list[NDArray[np.float32]]:
+        return await self.run(
+            lambda: self.intake.score_continuations(prompts, continuations, priority, cache_salt)
+        )
+
+    def stream(
+        self,
+        prompt: Prompt,
+        sampling_params: SamplingParams | None = None,
+        *,
+        request_id: str | None = None,
+        priority: int = 0,
+        cache_salt: str | None = None,
+    ) -> AsyncGenerator[CompletionDelta, None]:
+        """Continues one prompt. It starts at the first read; dropping the stream aborts it."""
+        params = self._or_defaults(sampling_params)
+        build = partial(self.intake.generate, [prompt], params, priority, cache_salt, stream=True)
+        return self._stream(build, request_id)
+
+    def stream_chat(
+        self,
+        conversation: Conversation,
+        sampling_params: SamplingParams | None = None,
+        *,
+        request_id: str | None = None,
+        priority: int = 0,
+        cache_salt: str | None = None,
+        **chat_options: Any,
+    ) -> AsyncGenerator[CompletionDelta, None]:
+        """`stream` for one conversation."""
+        params, options = self._or_defaults(sampling_params), ChatOptions(**chat_options)
+        build = partial(
+            self.intake.chat, [conversation], params, options, priority, cache_salt, stream=True
+        )
+        return self._stream(build, request_id)
+
+    async def abort(self, request_id: str) -> None:
+        """Ends a stream's samples with the finish reason "abort". An unknown id is ignored."""
+        if (stream := self._streams.get(request_id)) is not None:
+            stream.aborted = True
+            if stream.job is not None:
+                self._switchboard.abort(stream.job)
+
+    async def run(self, build: Callable[[], Job[Result]]) -> Result:
+        """Runs the job that `build` makes with `self.intake`. It is called in another thread."""
+        job = await self._off_loop(build)
+        with self._switchboard.running(job):
+            await self._switchboard.wait_for_news(job)
+        return job.result()
+
+    async def reset_prefix_cache(self) -> None:
+        """Later requests reuse nothing that was computed before."""
+        await self._call("reset_prefix_cache")
+
+    async def stats(self) -> Stats:
+        return await self._call("stats")
+
+    def close(self) -> None:
+        """Fails unfinished requests, frees the model and ends every thread."""
+        self._close_transport()
+        self._intake_threads.shutdown()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        self.close()
+
+    async def _stream(
+        self, build: Callable[[], GenerationJob], request_id: str | None
+    ) -> AsyncGenerator[CompletionDelta, None]:
+        stream, key = _Stream(), object() if request_id is None else request_id
+        if self._streams.setdefault(key, stream) is not stream:
+            raise InvalidInputError(f"request_id {request_id!r} is in use")
+        try:
+            job = await self._off_loop(build)
+            with self._switchboard.running(job):
+                stream.job = job
+                if stream.aborted:
+                    self._switchboard.abort(job)
+                while True:
+                    await self._switchboard.wait_for_news(job)
+                    for delta in self._switchboard.take_deltas(job):
+                        yield delta
+                        if delta.request is not None:
+                            return
+        finally:
+            del self._streams[key]
+
+    async def _off_loop(self, build: Callable[[], Built]) -> Built:
+        self._switchboard.check_open()
+        return await asyncio.wrap_future(self._intake_threads.submit(build))
+
+    async def _call(self, method: str) -> Any:
+        return await asyncio.wrap_future(self._switchboard.transport.call(method))

@@ -1,0 +1,91 @@
+"""Checks requests against an engine's limits, since the engine trusts what it is sent."""
+
+from collections.abc import Iterable, Sequence
+from numbers import Integral
+from typing import Any
+
+from ramet.api.errors import InvalidInputError
+from ramet.api.messages import EngineLimits, Ints
+from ramet.api.sampling import SamplingParams
+from ramet.front.prompts import read_ids
+
+_PRIORITY_RANGE = range(-(2**31), 2**31)
+
+
+def check_lengths(prompts: Sequence[Ints], limits: EngineLimits, *, generating: bool) -> None:
+    longest = limits.max_model_len - generating
+    if max(map(len, prompts), default=0) <= longest:
+        return
+    index = next(index for index, prompt in enumerate(prompts) if len(prompt) > longest)
+    if limits.kv_cache_tokens == limits.max_model_len:
+        limit = f"the KV cache holds {limits.kv_cache_tokens} (kv_cache_tokens)"
+    else:
+        limit = f"the context holds {limits.max_model_len} (max_model_len)"
+    room = ", including at least one to generate" if generating else ""
+    raise InvalidInputError(
+        f"prompt {index} is too long: it has {len(prompts[index])} tokens, and {limit}{room}"
+    )
+
+
+def read_params(given: Any, count: int, limits: EngineLimits) -> list[SamplingParams]:
+    """One `SamplingParams` for each prompt."""
+    if not isinstance(given, Sequence) or isinstance(given, str):
+        check_params(given, limits, "sampling_params")
+        return [given] * count
+    each = one_each(given, count, "sampling_params")
+    checked = set()
+    for index, params in enumerate(each):
+        if id(params) not in checked:
+            check_params(params, limits, f"sampling_params of prompt {index}")
+            checked.add(id(params))
+    return each
+
+
+def check_params_type(params: Any, name: str) -> None:
+    if not isinstance(params, SamplingParams):
+        raise InvalidInputError(f"{name} must be a ramet.SamplingParams, not {params!r:.60}")
+
+
+def check_params(params: SamplingParams, limits: EngineLimits, name: str) -> None:
+    check_params_type(params, name)
+    for field in ("logit_bias", "allowed_token_ids", "stop_token_ids"):
+        if ids := getattr(params, field):
+            read_ids(ids, limits.vocab_size, f"{name}: {field}")
+    for field in ("logprobs", "prompt_logprobs"):
+        wanted = getattr(params, field) or 0
+        if wanted > limits.max_logprobs:
+            raise InvalidInputError(
+                f"{name}: {field}={wanted} is above the engine's max_logprobs={limits.max_logprobs}"
+            )
+    if params.min_tokens and params.allowed_token_ids:
+        stops = {*params.stop_token_ids, *(() if params.ignore_eos else limits.eos_token_ids)}
+        if stops.issuperset(params.allowed_token_ids):
+            raise InvalidInputError(
+                f"{name}: min_tokens={params.min_tokens} cannot be met, "
+                "because each of allowed_token_ids stops the sequence"
+            )
+
+
+def read_priorities(given: Any, count: int) -> list[int]:
+    """One priority for each prompt."""
+    if isinstance(given, Iterable):
+        return [_read_priority(value) for value in one_each(given, count, "priorities")]
+    return [_read_priority(given)] * count
+
+
+def _read_priority(value: Any) -> int:
+    if not isinstance(value, Integral) or int(value) not in _PRIORITY_RANGE:
+        raise InvalidInputError(f"priority must be a 32-bit integer, not {value!r:.60}")
+    return int(value)
+
+
+def check_cache_salt(cache_salt: Any) -> None:
+    if cache_salt is not None and not (isinstance(cache_salt, str) and cache_salt):
+        raise InvalidInputError(f"cache_salt must be a non-empty string, not {cache_salt!r:.60}")
+
+
+def one_each(values: Iterable[Any], count: int, name: str) -> list[Any]:
+    values = list(values)
+    if len(values) != count:
+        raise InvalidInputError(f"got {len(values)} {name} for {count} prompts")
+    return values

@@ -1,0 +1,101 @@
+"""Carries jobs' requests to the step loop, and each step's output back to its jobs."""
+
+from collections.abc import Iterator
+from itertools import accumulate, pairwise, starmap
+from typing import Any
+
+from ramet.api.errors import EngineError
+from ramet.api.messages import Finish, Ints, StepInput, StepOutput, Tokens
+from ramet.front.job import Job
+
+_NOT_FINITE = (
+    "the model's logits are not finite: its activations overflowed, or its weights are damaged; "
+    "use dtype='bfloat16' or dtype='float32' in place of float16"
+)
+
+
+class Collector:
+    """For one thread at a time. Ignores whatever arrives for a request that has ended here."""
+
+    def __init__(self) -> None:
+        self._jobs: dict[int, Job[Any]] = {}  # By unfinished request.
+        self._next_id = 0
+        self._input = StepInput()
+
+    @property
+    def unfinished(self) -> int:
+        return len(self._jobs)
+
+    @property
+    def has_input(self) -> bool:
+        return bool(self._input.requests or self._input.aborts)
+
+    def take_input(self) -> StepInput:
+        """The requests and aborts that the engine has not been sent yet."""
+        taken, self._input = self._input, StepInput()
+        return taken
+
+    def add(self, job: Job[Any]) -> None:
+        ids = range(self._next_id, self._next_id + len(job.requests))
+        self._next_id = ids.stop
+        for request, request_id in zip(job.requests, ids, strict=True):
+            request.request_id = request_id
+        self._jobs.update(dict.fromkeys(ids, job))
+        self._input.requests += job.requests
+
+    def abort(self, job: Job[Any], error: EngineError | None = None) -> None:
+        """Ends the job now. With `error` it has no result; without, it keeps what it has."""
+        if job.done:
+            return
+        job.error = error
+        for index, request in enumerate(job.requests):
+            if self._jobs.pop(request.request_id, None) is not None:
+                self._input.aborts.append(request.request_id)
+                if error is None:
+                    job.abort(index)
+        job.unfinished = 0
+
+    def drop_all(self, error: EngineError) -> None:
+        """Fails every job, for an engine that has lost its requests."""
+        for job in set(self._jobs.values()):
+            job.error, job.unfinished = EngineError(*error.args), 0
+            job.error.__cause__ = error.__cause__
+        self._jobs.clear()
+        self._input = StepInput()
+
+    def receive(self, output: StepOutput) -> set[Job[Any]]:
+        """Returns the jobs that gained tokens or endings."""
+        if (scores := output.scores) is not None:
+            owners = scores.request_ids.tolist()
+            for request_id, span in zip(owners, _spans(scores.counts), strict=True):
+                if (job := self._jobs.get(request_id)) is not None:
+                    job.add_scores(request_id - job.requests[0].request_id, scores, span)
+        changed: set[Job[Any]] = set()
+        for tokens in output.tokens:
+            self._receive_tokens(tokens, changed)
+        return changed
+
+    def _receive_tokens(self, tokens: Tokens, changed: set[Job[Any]]) -> None:
+        running, not_finite = int(Finish.RUNNING), int(Finish.NOT_FINITE)
+        for request_id, span, finish, cached in zip(
+            tokens.request_ids.tolist(),
+            _spans(tokens.counts),
+            tokens.finishes.tolist(),
+            tokens.cached_tokens.tolist(),
+            strict=True,
+        ):
+            if (job := self._jobs.get(request_id)) is None:
+                continue
+            changed.add(job)
+            index = request_id - job.requests[0].request_id
+            if finish == not_finite:
+                self.abort(job, EngineError(_NOT_FINITE))
+            elif job.add_tokens(index, tokens, span, finish, cached):
+                del self._jobs[request_id]
+                job.unfinished -= 1
+                if finish == running:  # A stop string, which the engine cannot see.
+                    self._input.aborts.append(request_id)
+
+
+def _spans(counts: Ints) -> Iterator[slice]:
+    return starmap(slice, pairwise(accumulate(counts.tolist(), initial=0)))

@@ -1,0 +1,116 @@
+"""The job that generates: `n` samples for each prompt, whole or as deltas."""
+
+from collections.abc import Sequence
+
+from ramet.api.messages import EngineRequest, Finish, Ints, Scores, Tokens
+from ramet.api.results import CompletionDelta, RequestOutput
+from ramet.api.sampling import SamplingParams
+from ramet.front.job import Job
+from ramet.front.sample import Sample, read_alternatives
+from ramet.text.tokenizer import Tokenizer
+
+
+class GenerationJob(Job[list[RequestOutput]]):
+    """Builds each result's lists as its requests end, while the device runs the others."""
+
+    def __init__(
+        self,
+        prompts: Sequence[Ints],
+        texts: Sequence[str | None],
+        sampling_params: Sequence[SamplingParams],
+        priorities: Sequence[int],
+        cache_salt: str | None,
+        tokenizer: Tokenizer | None,
+        stream: bool,
+    ) -> None:
+        requests: list[EngineRequest] = []
+        self._results: list[RequestOutput] = []
+        self._owners: list[RequestOutput] = []  # By request.
+        each = zip(prompts, texts, sampling_params, priorities, strict=True)
+        for prompt, text, params, priority in each:
+            every_step = stream or bool(params.stop)
+            samples = [
+                EngineRequest(
+                    0,
+                    prompt,
+                    params,
+                    i,
+                    stream=every_step,
+                    priority=priority,
+                    cache_salt=cache_salt,
+                )
+                for i in range(params.n)
+            ]
+            result = RequestOutput(text, [], None, None, 0, [])
+            if params.prompt_logprobs is not None:
+                result.prompt_logprobs = [None]
+                result.prompt_top_logprobs = [None] if params.prompt_logprobs else None
+                if len(prompt) > 1:
+                    samples[0].score_from = 1
+                    samples[0].score_alternatives = params.prompt_logprobs
+            requests += samples
+            self._results.append(result)
+            self._owners += [result] * params.n
+        super().__init__(requests)
+        self._tokenizer = tokenizer
+        self._stream = stream
+        self._running: dict[int, Sample] = {}
+        self._unread: dict[int, Sample] = {}  # Streamed samples that grew since the last read.
+
+    @property
+    def has_news(self) -> bool:
+        return self.done or bool(self._unread)
+
+    def add_scores(self, index: int, scores: Scores, span: slice) -> None:
+        result = self._owners[index]
+        assert result.prompt_logprobs is not None
+        result.prompt_logprobs += scores.logprobs[span].tolist()
+        if result.prompt_top_logprobs is not None:
+            wanted = self.requests[index].score_alternatives
+            result.prompt_top_logprobs += read_alternatives(scores.alternatives, span, wanted)
+
+    def add_tokens(self, index: int, tokens: Tokens, span: slice, finish: int, cached: int) -> bool:
+        sample = self._growing(index)
+        sample.add(tokens, span, finish)
+        if sample.output.index == 0:  # The other samples always share its prompt.
+            self._owners[index].num_cached_tokens = cached
+        if sample.output.finish_reason is None:
+            return False
+        self._retire(index)
+        return True
+
+    def abort(self, index: int) -> None:
+        self._growing(index).end(Finish.ABORT)
+        self._retire(index)
+
+    def take_deltas(self) -> list[CompletionDelta]:
+        """One for each sample that grew, however many steps have passed."""
+        if self.error is not None:
+            raise self.error
+        deltas = [sample.take_delta() for sample in self._unread.values()]
+        self._unread.clear()
+        if self.done and deltas:
+            (deltas[-1].request,) = self._result()
+        return deltas
+
+    def _growing(self, index: int) -> Sample:
+        sample = self._running.get(index)
+        if sample is None:
+            request = self.requests[index]
+            assert request.params is not None
+            sample = Sample(request.sample_index, request.params, self._tokenizer)
+            self._running[index] = sample
+        if self._stream:
+            self._unread[index] = sample
+        return sample
+
+    def _retire(self, index: int) -> None:
+        result = self._owners[index]
+        if not result.outputs:
+            result.prompt_token_ids = self.requests[index].prompt.tolist()
+        result.outputs.append(self._running.pop(index).output)
+
+    def _result(self) -> list[RequestOutput]:
+        for result in self._results:
+            result.outputs.sort(key=lambda output: output.index)
+        return self._results

@@ -1,0 +1,116 @@
+"""Reads prompts, in every accepted form, into checked int32 arrays."""
+
+import operator
+from array import array
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import accumulate, pairwise
+from numbers import Number
+from typing import Any, Protocol
+
+import numpy as np
+
+from ramet.api.errors import InvalidInputError
+from ramet.api.messages import Ints
+from ramet.text.tokenizer import check_unicode
+
+
+class IdArray(Protocol):
+    """A NumPy array or a torch tensor."""
+
+    def tolist(self) -> Any: ...
+
+
+TokenIds = Sequence[int] | IdArray
+Prompt = str | TokenIds | Mapping[str, Any]
+Prompts = Prompt | Iterable[Prompt]
+
+
+def read_prompts(
+    prompts: Prompts,
+    encode: Callable[[list[str]], list[list[int]]],
+    vocab_size: int,
+    noun: str = "prompt",
+) -> tuple[list[Ints], list[str | None]]:
+    """Each prompt's ids, and its text if it was given as text."""
+    items = [
+        item if type(item) is list else _text_or_list(item, f"{noun} {index}")
+        for index, item in enumerate(_as_batch(prompts, noun))
+    ]
+    texts = [item if isinstance(item, str) else None for item in items]
+    if distinct := list(dict.fromkeys(filter(None, texts))):
+        encoded = dict(zip(distinct, encode(distinct), strict=True))
+        items = [encoded[text] if text else item for item, text in zip(items, texts, strict=True)]
+    return pack_ids(items, vocab_size, noun), texts
+
+
+def pack_ids(lists: Sequence[Any], vocab_size: int, noun: str) -> list[Ints]:
+    """Views of one array. A list that is given several times is converted once."""
+    distinct = {id(ids): ids for ids in lists}
+    flat = array("I")  # CPython fills unsigned arrays three times as fast as signed ones.
+    try:
+        for ids in distinct.values():
+            flat.fromlist(ids)
+        valid = all(lists) and np.frombuffer(flat, np.uint32).max(initial=0) < vocab_size
+    except (TypeError, OverflowError):
+        valid = False
+    if not valid:
+        for index, ids in enumerate(lists):
+            read_ids(ids, vocab_size, f"{noun} {index}")
+    packed = np.frombuffer(flat, np.int32)
+    spans = pairwise(accumulate(map(len, distinct.values()), initial=0))
+    views = {key: packed[start:stop] for key, (start, stop) in zip(distinct, spans, strict=True)}
+    return [views[id(ids)] for ids in lists]
+
+
+def read_ids(ids: Any, vocab_size: int, name: str) -> list[int]:
+    """One id at a time: for short lists, and to name the fault in a long one."""
+    ids = _plain(ids)
+    if isinstance(ids, str | bytes) or not isinstance(ids, Iterable):
+        raise InvalidInputError(f"{name} must be a list of token ids, not {ids!r:.60}")
+    checked = []
+    for token_id in ids:
+        try:
+            checked.append(operator.index(token_id))
+        except TypeError:
+            raise InvalidInputError(
+                f"{name} holds {token_id!r:.60}, but token ids must be integers"
+            ) from None
+        if not 0 <= checked[-1] < vocab_size:
+            raise InvalidInputError(
+                f"{name} holds token id {token_id}, outside the vocabulary (0 to {vocab_size - 1})"
+            )
+    if not checked:
+        raise InvalidInputError(f"{name} is empty")
+    return checked
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _as_batch(prompts: Any, noun: str) -> list[Any]:
+    prompts = _plain(prompts)
+    if isinstance(prompts, str | bytes | Mapping):
+        return [prompts]
+    if not isinstance(prompts, Iterable):
+        raise InvalidInputError(f"{noun}s must be strings or lists of token ids, not {prompts!r}")
+    items = list(prompts)
+    return [items] if items and isinstance(_plain(items[0]), Number) else items
+
+
+def _text_or_list(item: Any, name: str) -> Any:
+    if isinstance(item, Mapping):
+        if list(item) not in (["prompt"], ["prompt_token_ids"]):
+            raise InvalidInputError(
+                f"{name} must have one key, 'prompt' or 'prompt_token_ids', but has {list(item)}"
+            )
+        (item,) = item.values()
+    item = _plain(item)
+    if isinstance(item, str):
+        if not item:
+            raise InvalidInputError(f"{name} is empty")
+        check_unicode(item, name)
+        return item
+    if isinstance(item, bytes) or not isinstance(item, Sequence):
+        raise InvalidInputError(f"{name} must be a string or a list of token ids, not {item!r:.60}")
+    return item if isinstance(item, list) else list(item)

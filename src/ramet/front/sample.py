@@ -1,0 +1,86 @@
+"""One sample as it grows: ids, log-probabilities and text, which all end together."""
+
+from ramet.api.messages import Alternatives, Finish, Tokens
+from ramet.api.results import CompletionDelta, CompletionOutput, FinishReason, TopLogprobs
+from ramet.api.sampling import SamplingParams
+from ramet.text.detokenizer import Detokenizer
+from ramet.text.stops import StopFinder
+from ramet.text.tokenizer import Tokenizer
+
+_REASONS: dict[int, FinishReason] = {
+    Finish.STOP: "stop",
+    Finish.LENGTH: "length",
+    Finish.ABORT: "abort",
+}
+
+
+def read_alternatives(found: Alternatives | None, span: slice, wanted: int) -> list[TopLogprobs]:
+    """A step carries as many as anyone asked for, so each request takes its own number."""
+    if found is None:
+        return []
+    ids, logprobs = found.token_ids[span, :wanted].tolist(), found.logprobs[span, :wanted].tolist()
+    return [dict(zip(*position, strict=True)) for position in zip(ids, logprobs, strict=True)]
+
+
+class Sample:
+    def __init__(self, index: int, params: SamplingParams, tokenizer: Tokenizer | None) -> None:
+        self._params = params
+        logprobs: list[float] | None = None if params.logprobs is None else []
+        top: list[TopLogprobs] | None = [] if params.logprobs else None
+        self.output = CompletionOutput(index, "", [], logprobs, top, None, None)
+        self._pieces: list[str] = []
+        self._tokens_sent = self._pieces_sent = 0
+        self._detokenizer = None
+        if params.detokenize:
+            assert tokenizer is not None
+            include = params.include_stop_str_in_output
+            self._detokenizer = Detokenizer(
+                tokenizer.token_bytes(params.skip_special_tokens),
+                StopFinder(params.stop, include) if params.stop else None,
+                params.min_tokens,
+            )
+
+    def add(self, tokens: Tokens, span: slice, finish: int) -> None:
+        params, output = self._params, self.output
+        ids = tokens.token_ids[span].tolist()
+        if self._detokenizer is not None:
+            hides_last = finish == Finish.STOP and not params.include_stop_str_in_output
+            text, used = self._detokenizer.add(ids[:-1] if hides_last else ids)
+            self._pieces.append(text)
+            if (stop_string := self._detokenizer.stop_string) is not None:
+                ids, span = ids[:used], slice(span.start, span.start + used)
+                finish, output.stop_reason = Finish.STOP, stop_string
+
+        output.token_ids += ids
+        if output.token_logprobs is not None:
+            output.token_logprobs += tokens.logprobs[span].tolist()
+        if output.top_logprobs is not None:
+            wanted = params.logprobs or 0
+            output.top_logprobs += read_alternatives(tokens.alternatives, span, wanted)
+        if finish != Finish.RUNNING:
+            self.end(finish)
+
+    def end(self, finish: int) -> None:
+        output = self.output
+        output.finish_reason = _REASONS[finish]
+        if finish == Finish.STOP and output.stop_reason is None:
+            last = output.token_ids[-1]
+            output.stop_reason = last if last in self._params.stop_token_ids else None
+        if self._detokenizer is not None:
+            self._pieces.append(self._detokenizer.flush())
+            output.text = "".join(self._pieces)
+
+    def take_delta(self) -> CompletionDelta:
+        output, new = self.output, slice(self._tokens_sent, None)
+        text = "".join(self._pieces[self._pieces_sent :])
+        self._tokens_sent, self._pieces_sent = len(output.token_ids), len(self._pieces)
+        return CompletionDelta(
+            output.index,
+            text,
+            output.token_ids[new],
+            None if output.token_logprobs is None else output.token_logprobs[new],
+            None if output.top_logprobs is None else output.top_logprobs[new],
+            output.finish_reason,
+            output.stop_reason,
+            request=None,
+        )

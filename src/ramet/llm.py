@@ -1,0 +1,166 @@
+"""The blocking front door. Its step loop runs in the caller's thread."""
+
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from tqdm import tqdm
+
+from ramet.api.chat import ChatOptions
+from ramet.api.errors import EngineError
+from ramet.api.messages import EngineLimits
+from ramet.api.results import LabelScores, RequestOutput
+from ramet.api.stats import Stats
+from ramet.engine.core import Engine
+from ramet.front.collector import Collector
+from ramet.front.door import FrontDoor
+from ramet.front.intake import Conversations, Params, Priority
+from ramet.front.job import Job, Result
+from ramet.front.prompts import Prompts, TokenIds
+
+Feed = Callable[[bool], Sequence[Job[Any]] | None]
+"""Called before each step, with whether every job so far is done: only then should it block.
+Returns the jobs to start now, maybe none, or None once there will be no more."""
+
+
+class LLM(FrontDoor):
+    """Generates and scores in batches. Calls from several threads take turns.
+
+    In every call a lower `priority` runs first, and only requests with the same `cache_salt`
+    share prefixes. `use_tqdm` shows progress on a terminal or in a notebook.
+    """
+
+    def _start(self) -> tuple[EngineLimits, Path]:
+        self._lock = threading.RLock()
+        self._collector = Collector()
+        self._running = self._interrupted = False
+        engine = Engine(self.options)
+        self._engine: Engine | None = engine
+        return engine.limits, engine.folder
+
+    def generate(
+        self,
+        prompts: Prompts,
+        sampling_params: Params | None = None,
+        *,
+        use_tqdm: bool = True,
+        priority: Priority = 0,
+        cache_salt: str | None = None,
+    ) -> list[RequestOutput]:
+        """Continues each prompt, given as text or token ids. Results are in the prompts' order."""
+        params = self._or_defaults(sampling_params)
+        return self._finish(self.intake.generate(prompts, params, priority, cache_salt), use_tqdm)
+
+    def chat(
+        self,
+        conversations: Conversations,
+        sampling_params: Params | None = None,
+        *,
+        use_tqdm: bool = True,
+        priority: Priority = 0,
+        cache_salt: str | None = None,
+        **chat_options: Any,
+    ) -> list[RequestOutput]:
+        """Answers each conversation. `chat_options` are the fields of `ChatOptions`."""
+        params, options = self._or_defaults(sampling_params), ChatOptions(**chat_options)
+        job = self.intake.chat(conversations, params, options, priority, cache_salt)
+        return self._finish(job, use_tqdm)
+
+    def score_labels(
+        self,
+        prompts: Prompts,
+        label_token_ids: TokenIds,
+        *,
+        use_tqdm: bool = True,
+        priority: Priority = 0,
+        cache_salt: str | None = None,
+    ) -> LabelScores:
+        """Each label's exact logit and log-probability as the token after each prompt."""
+        job = self.intake.score_labels(prompts, label_token_ids, priority, cache_salt)
+        return self._finish(job, use_tqdm)
+
+    def score_continuations(
+        self,
+        prompts: Prompts,
+        continuations: Prompts,
+        *,
+        use_tqdm: bool = True,
+        priority: Priority = 0,
+        cache_salt: str | None = None,
+    ) -> list[NDArray[np.float32]]:
+        """The log-probabilities of each continuation's tokens, after its prompt."""
+        job = self.intake.score_continuations(prompts, continuations, priority, cache_salt)
+        return self._finish(job, use_tqdm)
+
+    def run(self, feed: Feed, *, use_tqdm: bool = False) -> None:
+        """Runs the jobs that `feed` brings, built with `self.intake`, until all are done."""
+        with self._turn() as engine, _progress_bar(use_tqdm) as bar:
+            if self._running:
+                raise EngineError("a feed cannot start another run; it can return more jobs")
+            try:
+                self._running = self._interrupted = True
+                self._loop(engine, feed, bar)
+                self._interrupted = False
+            finally:
+                self._running = False
+                self._recover(engine)
+
+    def reset_prefix_cache(self) -> None:
+        """Later requests reuse nothing that was computed before."""
+        with self._turn() as engine:
+            engine.reset_prefix_cache()
+
+    def stats(self) -> Stats:
+        with self._turn() as engine:
+            return engine.stats()
+
+    def close(self) -> None:
+        """Frees the model and its cache. Closing again does nothing."""
+        with self._lock:
+            engine, self._engine = self._engine, None
+            if engine is not None:
+                engine.close()
+
+    def _finish(self, job: Job[Result], use_tqdm: bool) -> Result:
+        batches = iter([[job]])
+        self.run(lambda idle: next(batches, None), use_tqdm=use_tqdm)
+        return job.result()
+
+    def _loop(self, engine: Engine, feed: Feed, bar: tqdm) -> None:
+        collector, feeding = self._collector, True
+        while feeding or engine.busy or collector.has_input:
+            if feeding:
+                jobs = feed(collector.unfinished == 0)
+                feeding = jobs is not None
+                for job in jobs or ():
+                    collector.add(job)
+                    bar.total += len(job.requests)
+                    bar.refresh()
+            if engine.busy or collector.has_input:
+                collector.receive(engine.step(collector.take_input()))
+                if not bar.disable:
+                    bar.update(bar.total - collector.unfinished - bar.n)
+
+    @contextmanager
+    def _turn(self) -> Iterator[Engine]:
+        with self._lock:
+            if self._engine is None:
+                raise EngineError("the engine is closed")
+            self._recover(self._engine)  # A second Ctrl-C may have cut the last recovery short.
+            yield self._engine
+
+    def _recover(self, engine: Engine) -> None:
+        if self._interrupted and not self._running:
+            self._collector.drop_all(EngineError("the run was interrupted"))
+            engine.recover()
+            self._interrupted = False
+
+
+def _progress_bar(wanted: bool) -> tqdm:
+    watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+    return tqdm(total=0, unit="seq", leave=False, miniters=0, disable=not (wanted and watched))
