@@ -1,0 +1,48 @@
+"""Prints docs/options.md, from the declarations."""
+
+from ramet.api.chat import ChatOptions
+from ramet.api.options import EngineOptions
+from ramet.api.sampling import SamplingParams
+from ramet.api.settings import Settings
+from ramet.cli.declarations import declarations
+
+_INTRODUCTION = """\
+# Options
+
+<!-- Written by `make docs` from the declarations in src/ramet/api/. Edit those, not this page. -->
+
+An unknown name or a bad value is refused before any work starts. On the command line,
+`max_model_len` is `--max-model-len`, a bool is `--name` or `--no-name`, a list is a repeated flag
+and a dict is JSON.
+"""
+
+_SECTIONS: list[tuple[str, str, type[Settings]]] = [
+    (
+        "Engine options",
+        "Keyword arguments of `LLM` and `AsyncLLM`, and flags of every command.",
+        EngineOptions,
+    ),
+    (
+        "Sampling parameters",
+        "Fields of `SamplingParams`, and flags of `ramet generate`.",
+        SamplingParams,
+    ),
+    ("Chat options", "Keyword arguments of `chat` and `stream_chat`.", ChatOptions),
+]
+
+
+def reference_page() -> str:
+    lines = [_INTRODUCTION]
+    for title, use, settings in _SECTIONS:
+        lines += [f"## {title}\n", f"{use}\n", "| Name | Takes | Default | Meaning |"]
+        lines.append("|---|---|---|---|")
+        for declared in declarations(settings):
+            default = "" if declared.default is None else f"`{declared.default}`"
+            takes = declared.values.replace("|", ", ")
+            lines.append(f"| `{declared.name}` | {takes} | {default} | {declared.description} |")
+        lines.append("")
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    print(reference_page(), end="")
