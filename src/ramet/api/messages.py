@@ -64,6 +64,9 @@ class Alternatives:
     token_ids: Ints  # [positions, k]
     logprobs: Floats  # [positions, k]
 
+    def at(self, positions: Ints) -> "Alternatives":
+        return Alternatives(self.token_ids[positions], self.logprobs[positions])
+
 
 @dataclass(slots=True)
 class Scores:

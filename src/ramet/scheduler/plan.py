@@ -1,0 +1,81 @@
+"""What the scheduler asks of the runner for one step, and what it gets back."""
+
+from dataclasses import dataclass
+
+from ramet.api.messages import Alternatives, EngineRequest, Floats, Ints
+from ramet.kernels.work_list import Segments, SharedSpans
+
+NEWEST = -1  # In place of a token id: the row's last sampled token, which only the device knows.
+
+
+@dataclass(slots=True)
+class Admission:
+    """A generating request has taken a row, with `tokens` as its prompt and output so far."""
+
+    row: int
+    request: EngineRequest
+    tokens: Ints
+
+
+@dataclass(slots=True)
+class SlotWrites:
+    """Runs of new entries for the rows' position-to-slot tables."""
+
+    rows: Ints  # [runs]
+    starts: Ints  # [runs]
+    counts: Ints  # [runs]
+    slots: Ints  # [sum of counts]
+
+
+@dataclass(slots=True)
+class Draws:
+    """Tokens to sample. Equal prompts draw from the same read."""
+
+    rows: Ints  # [draws]
+    admissions: Ints  # [draws]
+    reads: Ints  # [draws]
+    alternatives: int
+
+
+@dataclass(slots=True)
+class Probes:
+    """Given tokens to score. Row i owns the next counts[i] of them."""
+
+    rows: Ints  # [owners]
+    admissions: Ints  # [owners]
+    counts: Ints  # [owners]
+    reads: Ints  # [probes]
+    token_ids: Ints  # [probes]
+    alternatives: int
+
+
+@dataclass(slots=True)
+class Plan:
+    """One flat, ragged step. Reads are numbered in the order of their segments."""
+
+    segments: Segments
+    spans: SharedSpans
+    read_counts: Ints  # [segments]: this many of a segment's last positions are read.
+    first_stored: Ints  # [segments]: earlier positions are cached, and run as queries only.
+    token_ids: Ints  # [tokens]
+    slot_writes: SlotWrites
+    admissions: list[Admission]
+    draws: Draws
+    probes: Probes | None
+    repeats: bool  # The same decodes as in the plan before, each one position further on.
+
+
+@dataclass(slots=True)
+class Picked:
+    """One token at each of some positions, with the model's own figures for it."""
+
+    token_ids: Ints
+    logits: Floats
+    logprobs: Floats
+    alternatives: Alternatives | None
+
+
+@dataclass(slots=True)
+class StepResult:
+    draws: Picked | None
+    probes: Picked | None

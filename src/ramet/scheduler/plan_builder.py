@@ -1,0 +1,170 @@
+"""Gathers a step's prefill chunks and decodes, and lays them out as a plan."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ramet.api.messages import Ints
+from ramet.api.ragged import run_starts
+from ramet.kernels.work_list import Segments, SharedSpans, Tiling
+from ramet.scheduler.plan import NEWEST, Admission, Draws, Plan, Probes, SlotWrites
+from ramet.scheduler.prefix_tree import Node
+from ramet.scheduler.rows import Rows
+from ramet.scheduler.sequence import Sequence
+from ramet.scheduler.sharing import group_by_prefix
+
+
+@dataclass(slots=True)
+class Chunk:
+    """Positions `start` to `end` of a prompt. Those before `first_stored` are cached."""
+
+    sequence: Sequence
+    start: int
+    end: int
+    first_stored: int
+
+    @property
+    def read_count(self) -> int:
+        return max(self.end - max(self.start, self.sequence.first_read), 0)
+
+
+class PlanBuilder:
+    def __init__(self, rows: Rows, tiling: Tiling) -> None:
+        self._rows = rows
+        self._tiling = tiling
+        self.prefill_tokens = 0
+        self.admissions: list[Admission] = []
+        self._chunks: list[Chunk] = []
+        self._slot_runs: list[tuple[int, int, int]] = []  # Row, start, end.
+        self._chunk_ending_at: dict[Node, int] = {}
+        self._completed: list[tuple[Sequence, int]] = []  # With the chunk whose last read it takes.
+
+    def add_slots(self, row: int, start: int, end: int) -> None:
+        if end > start:
+            self._slot_runs.append((row, start, end))
+
+    def add_chunk(self, chunk: Chunk) -> None:
+        sequence = chunk.sequence
+        if chunk.end == len(sequence.tokens):
+            assert sequence.tip
+            self._chunk_ending_at[sequence.tip] = len(self._chunks)
+            self._completed.append((sequence, len(self._chunks)))
+        self._chunks.append(chunk)
+        self.prefill_tokens += chunk.end - chunk.start
+
+    def includes(self, sequence: Sequence) -> bool:
+        """Whether the step has prefill work of a running sequence in it."""
+        return any(chunk.sequence is sequence for chunk in self._chunks) or any(
+            completed is sequence for completed, _ in self._completed
+        )
+
+    def share_last_read(self, sequence: Sequence) -> bool:
+        """Give a fully cached prompt the logits of an equal one in this step, if there is one."""
+        assert sequence.tip
+        chunk = self._chunk_ending_at.get(sequence.tip)
+        if chunk is not None:
+            self._completed.append((sequence, chunk))
+        return chunk is not None
+
+    def build(self, decodes: Ints, decode_slots: Ints, previous: Plan | None) -> Plan | None:
+        """`decodes` are rows in ascending order. `previous` is the plan of the step before."""
+        if self._chunks:
+            return self._lay_out(decodes, decode_slots)
+        if not len(decodes):
+            return None
+        if previous and self._only_decodes(previous, decodes):
+            return self._repeat(previous, decodes, decode_slots)
+        return self._lay_out(decodes, decode_slots)
+
+    @staticmethod
+    def _only_decodes(plan: Plan, decodes: Ints) -> bool:
+        return (
+            len(plan.token_ids) == len(decodes)
+            and bool((plan.token_ids == NEWEST).all())
+            and bool((plan.slot_writes.rows == decodes).all())
+        )
+
+    def _repeat(self, plan: Plan, decodes: Ints, decode_slots: Ints) -> Plan:
+        segments = Segments(plan.segments.rows, plan.segments.starts + 1, plan.segments.counts)
+        writes = SlotWrites(decodes, plan.slot_writes.starts + 1, segments.counts, decode_slots)
+        return Plan(
+            segments, plan.spans, plan.read_counts, segments.starts, plan.token_ids, writes,
+            [], plan.draws, None, repeats=True,
+        )  # fmt: skip
+
+    def _lay_out(self, decodes: Ints, decode_slots: Ints) -> Plan:
+        positions, ones = self._rows.scheduled[decodes], np.ones(len(decodes), np.int64)
+        of_chunks = [
+            (c.sequence.row, c.start, c.end - c.start, c.read_count, c.first_stored)
+            for c in self._chunks
+        ]
+        table = np.concatenate([
+            np.array(of_chunks, np.int64).reshape(-1, 5).T,
+            [decodes, positions, ones, ones, positions],
+        ], axis=1)  # fmt: skip
+        order, spans = self._group(rows=table[0], counts=table[2])
+        place = order.argsort()  # Of the chunks, then of the decodes.
+        rows, starts, counts, read_counts, first_stored = table[:, order]
+        last_reads = (read_counts.cumsum() - 1)[place]
+
+        token_ids = np.full(counts.sum(), NEWEST, np.int32)
+        for chunk, at in zip(self._chunks, run_starts(counts)[place].tolist(), strict=False):
+            tokens = chunk.sequence.tokens[chunk.start : chunk.end]
+            token_ids[at : at + len(tokens)] = tokens
+
+        return Plan(
+            Segments(rows, starts, counts), spans, read_counts, first_stored, token_ids,
+            self._slot_writes(decodes, positions, decode_slots), self.admissions,
+            self._draws(decodes, last_reads), self._probes(last_reads), repeats=False,
+        )  # fmt: skip
+
+    def _group(self, rows: Ints, counts: Ints) -> tuple[Ints, SharedSpans]:
+        sequences = self._rows.sequences
+        tips = [tip for row in rows.tolist() if (tip := sequences[row].tip)]
+        order, spans = group_by_prefix(tips, counts.tolist(), self._tiling)
+        return np.array(order), spans
+
+    def _slot_writes(self, decodes: Ints, positions: Ints, decode_slots: Ints) -> SlotWrites:
+        rows, starts, ends = np.array(self._slot_runs, np.int64).reshape(-1, 3).T
+        runs = [self._rows.slots[row, start:end] for row, start, end in self._slot_runs]
+        return SlotWrites(
+            np.concatenate([rows, decodes]),
+            np.concatenate([starts, positions]),
+            np.concatenate([ends - starts, np.ones_like(decodes)]),
+            np.concatenate([*runs, decode_slots]),
+        )
+
+    def _draws(self, decodes: Ints, last_reads: Ints) -> Draws:
+        first_draws = [(s.row, chunk) for s, chunk in self._completed if s.request.params]
+        first_rows, chunks = np.array(first_draws, np.int64).reshape(-1, 2).T
+        reads = np.concatenate([last_reads[chunks], last_reads[len(self._chunks) :]])
+        by_read = reads.argsort(kind="stable")
+        rows = np.concatenate([first_rows, decodes])[by_read]
+        alternatives = int(self._rows.alternatives[rows].max(initial=0))
+        return Draws(rows, self._rows.admission[rows], reads[by_read], alternatives)
+
+    def _probes(self, last_reads: Ints) -> Probes | None:
+        owners, reads, token_ids = [], [], []
+        for index, chunk in enumerate(self._chunks):
+            first = chunk.end - chunk.read_count
+            scored = chunk.sequence.request.prompt[first + 1 : chunk.end + 1]
+            if len(scored):
+                owners.append(chunk.sequence)
+                reads.append(np.arange(len(scored)) + (last_reads[index] + 1 - chunk.read_count))
+                token_ids.append(scored)
+        for sequence, index in self._completed:
+            if (labels := sequence.request.label_token_ids) is not None:
+                owners.append(sequence)
+                reads.append(last_reads[index : index + 1].repeat(len(labels)))
+                token_ids.append(labels)
+        if not owners:
+            return None
+        rows = np.array([sequence.row for sequence in owners])
+        return Probes(
+            rows,
+            self._rows.admission[rows],
+            np.array([len(tokens) for tokens in token_ids]),
+            np.concatenate(reads),
+            np.concatenate(token_ids),
+            max(sequence.request.score_alternatives for sequence in owners),
+        )

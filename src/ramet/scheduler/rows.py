@@ -1,0 +1,119 @@
+"""The host's state of each running sequence, in arrays, so that decoding needs no Python loop."""
+
+import math
+import mmap
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from ramet.api.messages import Alternatives, EngineLimits, Finish, Ints, Tokens
+from ramet.api.ragged import expand_runs
+from ramet.scheduler.sequence import Sequence
+
+
+def _sparse_table(shape: tuple[int, int], dtype: DTypeLike) -> NDArray[Any]:
+    """Takes memory only where it is written. NumPy's own arrays would ask for huge pages."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    return np.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), dtype).reshape(shape)
+
+
+class Rows:
+    def __init__(self, count: int, limits: EngineLimits) -> None:
+        self._limits = limits
+        self._vacant = list(reversed(range(count)))
+        self._admissions = 0
+        self.sequences: dict[int, Sequence] = {}  # By row.
+
+        by_position = (count, limits.max_model_len)
+        self.tokens = _sparse_table(by_position, np.int32)
+        self.slots = _sparse_table(by_position, np.int32)
+        self.logprobs = _sparse_table(by_position, np.float32)
+
+        self.admission = np.zeros(count, np.int64)  # Tells a row's tenants apart; 0 when vacant.
+        self.request_id = np.zeros(count, np.int64)
+        self.priority = np.zeros(count, np.int64)
+        self.length = np.zeros(count, np.int64)  # Tokens whose values the host knows.
+        self.scheduled = np.zeros(count, np.int64)  # The next position to run.
+        self.reported = np.zeros(count, np.int64)  # Tokens that the front door has.
+        self.max_length = np.zeros(count, np.int64)
+        self.cached_tokens = np.zeros(count, np.int64)
+        self.alternatives = np.zeros(count, np.int64)
+        self.decoding = np.zeros(count, np.bool_)
+        self.streaming = np.zeros(count, np.bool_)
+        self.stop_ids = np.full((count, 0), -1, np.int32)  # Padded with -1; widened on demand.
+
+    @property
+    def full(self) -> bool:
+        return not self._vacant
+
+    def occupy(self, sequence: Sequence) -> None:
+        row = sequence.row = self._vacant.pop()
+        request, length = sequence.request, len(sequence.tokens)
+        self.sequences[row] = sequence
+        self._admissions += 1
+        self.admission[row] = self._admissions
+        self.request_id[row] = request.request_id
+        self.priority[row] = request.priority
+        self.length[row] = self.reported[row] = length
+        self.scheduled[row] = 0
+        self.cached_tokens[row] = sequence.cached_tokens
+        if params := request.params:
+            self.tokens[row, :length] = sequence.tokens
+            context = self._limits.max_model_len
+            self.max_length[row] = min(
+                len(request.prompt) + (params.max_tokens or context), context
+            )
+            self.alternatives[row] = params.logprobs or 0
+            # Alternatives are too large to keep, so they leave in the step that makes them.
+            self.streaming[row] = request.stream or bool(params.logprobs)
+            eos = () if params.ignore_eos else self._limits.eos_token_ids
+            self._set_stop_ids(row, eos + params.stop_token_ids)
+
+    def vacate(self, row: int) -> None:
+        self.sequences.pop(row).row = -1
+        self.admission[row] = 0
+        self.decoding[row] = False
+        self._vacant.append(row)
+
+    def runs_below(self, priority: int) -> bool:
+        """Whether a running sequence is less urgent than `priority`."""
+        return bool(self.admission[self.priority > priority].any())
+
+    def runnable_decodes(self) -> Ints:
+        return (self.decoding & (self.scheduled + 1 < self.max_length)).nonzero()[0]
+
+    def append(self, rows: Ints, token_ids: Ints, logprobs: NDArray[Any]) -> Ints:
+        """Record one sampled token for each row, and return each row's `Finish`."""
+        positions = self.length[rows]
+        self.tokens[rows, positions] = token_ids
+        self.logprobs[rows, positions] = logprobs
+        self.length[rows] = positions + 1
+        finishes = np.zeros(len(rows), np.int8)
+        finishes[positions + 1 == self.max_length[rows]] = Finish.LENGTH.value
+        finishes[(self.stop_ids[rows] == token_ids[:, None]).any(axis=1)] = Finish.STOP.value
+        finishes[~np.isfinite(logprobs)] = Finish.NOT_FINITE.value
+        return finishes
+
+    def report(self, rows: Ints, finishes: Ints, newest: Alternatives | None = None) -> Tokens:
+        """Hand over unreported tokens. `newest` belongs to each row's last token."""
+        first = self.reported[rows]
+        counts = self.length[rows] - first
+        self.reported[rows] += counts
+        owners, offsets = expand_runs(counts)
+        cells = rows[owners], first[owners] + offsets
+        return Tokens(
+            self.request_id[rows],
+            counts,
+            finishes,
+            self.cached_tokens[rows],
+            self.tokens[cells],
+            self.logprobs[cells],
+            newest and newest.at(owners),
+        )
+
+    def _set_stop_ids(self, row: int, stop_ids: tuple[int, ...]) -> None:
+        if (missing := len(stop_ids) - self.stop_ids.shape[1]) > 0:
+            self.stop_ids = np.pad(self.stop_ids, ((0, 0), (0, missing)), constant_values=-1)
+        self.stop_ids[row] = -1
+        self.stop_ids[row, : len(stop_ids)] = stop_ids

@@ -1,0 +1,35 @@
+"""A request, from its arrival to its end, across preemptions."""
+
+from dataclasses import dataclass
+
+from ramet.api.messages import EngineRequest, Ints
+from ramet.scheduler.prefix_tree import Node
+
+
+@dataclass(slots=True, eq=False)
+class Sequence:
+    request: EngineRequest
+    rank: tuple[int, int]  # Priority, then arrival. The lowest runs first and is preempted last.
+    tokens: Ints  # What an admission prefills: the prompt, and outputs from before a preemption.
+    next_score: (
+        int  # The first prompt token whose score is still owed; the prompt's length if none.
+    )
+    reached: int = 0  # How far any admission has got through the prompt.
+    cached_tokens: int = 0
+    row: int = -1
+    tip: Node | None = None
+
+    @property
+    def reads_last_position(self) -> bool:
+        return self.request.params is not None or self.request.label_token_ids is not None
+
+    @property
+    def prefill_end(self) -> int:
+        """A prompt that is only scored needs nothing from its last token."""
+        return len(self.tokens) - (not self.reads_last_position)
+
+    @property
+    def first_read(self) -> int:
+        """The first position whose logits are needed. It and all later ones must run."""
+        owes_scores = self.next_score < len(self.request.prompt)
+        return (self.next_score if owes_scores else len(self.tokens)) - 1

@@ -1,0 +1,65 @@
+"""Finds the prefixes that a step's segments can read together."""
+
+from collections import defaultdict
+from itertools import accumulate
+
+import numpy as np
+
+from ramet.kernels.work_list import SharedSpans, Tiling
+from ramet.scheduler.prefix_tree import Node
+
+
+def group_by_prefix(
+    tips: list[Node], query_counts: list[int], tiling: Tiling
+) -> tuple[list[int], SharedSpans]:
+    """Order segments so that those under one prefix are neighbours, and list those prefixes.
+
+    A segment that fills a tile by itself gains nothing from company, and goes last.
+    """
+    members: dict[Node, list[int]] = defaultdict(list)
+    alone = []
+    for index, (tip, count) in enumerate(zip(tips, query_counts, strict=True)):
+        (members[tip] if 2 * count <= tiling.tile_queries else alone).append(index)
+
+    children = _link_to_roots(list(members))
+    order: list[int] = []
+    first: dict[Node, int] = {}  # In depth-first order.
+    pending = list(children[None])
+    while pending:
+        node = pending.pop()
+        first[node] = len(order)
+        order += members[node]
+        pending += children[node]
+
+    under: dict[Node, int] = {}
+    for node in reversed(first):
+        under[node] = len(members[node]) + sum(under[child] for child in children[node])
+
+    queries_before = [0, *accumulate(query_counts[index] for index in order)]
+    budget = tiling.max_shared_queries
+    covered: dict[Node | None, int] = {None: 0}  # How much of a node's path spans have taken.
+    spans = []
+    for node, low in first.items():
+        start = covered[node] = covered[node.parent]
+        branches = len(members[node]) + len(children[node]) > 1
+        if branches and node.end - start >= tiling.min_shared_length:
+            high = low + under[node]
+            queries = queries_before[high] - queries_before[low]
+            if queries <= budget:
+                budget -= queries
+                covered[node] = node.end
+                spans.append((low, high, start, node.end))
+    return order + alone, SharedSpans(*np.array(spans, np.int64).reshape(-1, 4).T)
+
+
+def _link_to_roots(tips: list[Node]) -> dict[Node | None, list[Node]]:
+    """The children of each node on the way to `tips`; the roots are the children of None."""
+    children: dict[Node | None, list[Node]] = defaultdict(list)
+    linked = set()
+    for tip in tips:
+        node: Node | None = tip
+        while node and node not in linked:
+            linked.add(node)
+            children[node.parent].append(node)
+            node = node.parent
+    return children
