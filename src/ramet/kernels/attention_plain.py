@@ -1,0 +1,107 @@
+"""Work-list attention in plain PyTorch: the CPU path, and the kernel's reference."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ramet.kernels.attention_work import AttentionWork
+from ramet.kernels.work_list import WHOLE
+
+MASKED = -1e30  # Finite, so that a part with nothing in view has no weight and is not NaN.
+MAX_BATCHED_PAIRS = 4096  # An item with more queries times keys is worth a call of its own.
+
+
+@dataclass(frozen=True, slots=True)
+class _Batch:
+    """Items of about one size, padded to the largest."""
+
+    queries: Tensor  # [items * queries]
+    slots: Tensor  # [items * keys]
+    mask: Tensor  # [items, 1, queries * group, keys]
+    real: Tensor  # [queries without padding]: indices into `queries`.
+    targets: Tensor  # [queries without padding]: rows of the output, or parts.
+    whole: bool
+
+
+class PlainAttention:
+    """One step's attention. The indices and masks that it builds serve every layer."""
+
+    def __init__(self, work: AttentionWork) -> None:
+        self._work = work
+        items, merges = work.work_list.sizes.tolist()
+        self._items = work.work_list.items[:items].long()
+        self._batches: dict[int | None, list[_Batch]] = {}
+        self._merged, first, counts = work.work_list.merges[:merges].long().T
+        place = torch.arange(int(counts.max()) if merges else 0)
+        self._is_padding = (place >= counts[:, None])[..., None]
+        self._parts = first[:, None] + torch.minimum(place, counts[:, None] - 1)
+
+    def __call__(self, queries: Tensor, cache: Tensor, window: int | None) -> Tensor:
+        _, heads, head_dim = queries.shape
+        kv_heads, work = cache.shape[1], self._work
+        group = heads // kv_heads
+        if window not in self._batches:
+            self._batches[window] = [
+                self._prepare(items, window, group) for items in self._group_by_size()
+            ]
+        out = torch.empty_like(queries)
+        for batch in self._batches[window]:
+            items = len(batch.mask)
+            # A KV head's query heads attend as further queries, so that its keys are read once.
+            q = queries.index_select(0, batch.queries).view(items, -1, kv_heads, group, head_dim)
+            entries = cache.index_select(0, batch.slots).view(items, -1, kv_heads, 2, head_dim)
+            keys, values = entries.permute(3, 0, 2, 1, 4)
+            # The public attention function does not return the softmax's sum.
+            result, weights = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+                q.transpose(1, 2).flatten(2, 3), keys, values, attn_mask=batch.mask
+            )
+            result = _by_query(result, group).index_select(0, batch.real)
+            if batch.whole:
+                out.index_copy_(0, batch.targets, result)
+            else:
+                work.part_values.index_copy_(0, batch.targets, result.float())
+                work.part_weights[batch.targets] = _by_query(weights, group)[batch.real]
+        if len(self._merged):
+            shares = work.part_weights[self._parts].masked_fill_(self._is_padding, -torch.inf)
+            merged = (work.part_values[self._parts] * shares.softmax(1)[..., None]).sum(1)
+            out.index_copy_(0, self._merged, merged.to(out.dtype))
+        return out
+
+    def _group_by_size(self) -> list[Tensor]:
+        groups = defaultdict(list)
+        for index, (_, count, _, start, end, part) in enumerate(self._items.tolist()):
+            alone = index if count * (end - start) > MAX_BATCHED_PAIRS else None
+            size = count.bit_length(), max(end - start, 64).bit_length()
+            groups[part == WHOLE, alone, size].append(index)
+        return [self._items[indices] for indices in groups.values()]
+
+    def _prepare(self, items: Tensor, window: int | None, group: int) -> _Batch:
+        work = self._work
+        first, count, row, start, end, part = items.T[..., None]
+        place = torch.arange(int(count.max()))
+        queries = first + torch.minimum(place, count - 1)
+        positions = work.positions[queries]
+        end = torch.minimum(end, positions.amax(1, keepdim=True) + 1)
+        if window:
+            start = torch.maximum(start, positions.amin(1, keepdim=True) + 1 - window)
+        keys = start + torch.arange(max(int((end - start).max()), 1))
+        distance = positions[:, :, None] - keys[:, None, :]
+        hidden = (keys >= end)[:, None, :] | (distance < 0)
+        if window:
+            hidden |= distance >= window
+        mask = torch.where(hidden, MASKED, 0.0).repeat_interleave(group, dim=1)[:, None]
+        # Padding reads the row's first slot, which always holds real numbers.
+        slots = work.slot_table[row, torch.where(keys < end, keys, 0)]
+        real = (place < count).flatten().nonzero()[:, 0]
+        whole = bool(part[0] == WHOLE)
+        targets = queries if whole else work.work_list.first_parts[queries] + part
+        return _Batch(
+            queries.flatten(), slots.flatten(), mask, real, targets.flatten()[real], whole
+        )
+
+
+def _by_query(folded: Tensor, group: int) -> Tensor:
+    """[items, kv_heads, queries * group, ...] to [items * queries, heads, ...]."""
+    return folded.unflatten(2, (-1, group)).transpose(1, 2).flatten(2, 3).flatten(0, 1)

@@ -1,0 +1,24 @@
+"""A work list on the device, with all else that attention needs for one step."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class DeviceWorkList:
+    """`WorkList`'s arrays, in int32 buffers of their greatest size."""
+
+    sizes: Tensor  # [2]: the items and the merges in use.
+    items: Tensor  # [max items, ITEM_FIELDS]
+    first_parts: Tensor  # [max queries]
+    merges: Tensor  # [max queries, MERGE_FIELDS]
+
+
+@dataclass(frozen=True, slots=True)
+class AttentionWork:
+    work_list: DeviceWorkList
+    positions: Tensor  # [queries] int32
+    slot_table: Tensor  # [rows, max_model_len] int32
+    part_values: Tensor  # [max parts, heads, head_dim] float32 scratch
+    part_weights: Tensor  # [max parts, heads] float32 scratch: the logarithm of each softmax's sum.

@@ -1,0 +1,44 @@
+"""What all kernels share: which form runs, and how a launch overlaps the one before it."""
+
+from functools import cache
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+
+def uses_triton(tensor: torch.Tensor) -> bool:
+    return tensor.is_cuda
+
+
+@cache
+def is_hopper_or_later(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 9
+
+
+def multiprocessors(device: torch.device) -> int:
+    """Triton's interpreter, on a CPU, counts as a few."""
+    return (
+        torch.cuda.get_device_properties(device).multi_processor_count
+        if device.type == "cuda"
+        else 4
+    )
+
+
+def overlap_options(device: torch.device) -> dict[str, Any]:
+    """Launch arguments for a kernel that calls `await_previous`."""
+    overlap = is_hopper_or_later(device)
+    return {"OVERLAP": overlap, "launch_pdl": overlap}
+
+
+@triton.jit
+def await_previous(OVERLAP: tl.constexpr):
+    """With OVERLAP a kernel starts while the one before it still runs, which hides its launch.
+
+    Before this call it may only read weights and the step's inputs, and may write nothing.
+    """
+    if OVERLAP:
+        gdc_wait()
+        gdc_launch_dependents()

@@ -1,0 +1,179 @@
+"""Gumbel-max sampling, with noise that is a function of a row's key, the position and the token.
+
+It draws a block of the vocabulary by the block's total probability, then a token in that block.
+That is as exact as one draw over all tokens, and needs noise for a hundredth of them.
+"""
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from ramet.kernels import launch, row_state
+from ramet.kernels.launch import await_previous
+from ramet.kernels.row_state import field_ptr, host_view, load_float, load_int
+
+BLOCK = 1024  # Seeded samples depend on it.
+BLOCKS_PER_PROGRAM = 4
+DRAW_FIELDS = 3  # The token id; as float32, its logit and the log-sum-exp of all logits.
+
+# SplitMix64's constants.
+_STEP, _FIRST_FACTOR, _SECOND_FACTOR = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
+_STEP_U64, _FIRST_U64, _SECOND_U64 = map(tl.constexpr, (_STEP, _FIRST_FACTOR, _SECOND_FACTOR))
+_GENERATED = tl.constexpr(row_state.GENERATED)
+
+
+def mix(state: NDArray[np.uint64], index: NDArray[np.integer]) -> NDArray[np.uint64]:
+    """The value at `index` of the SplitMix64 stream that begins at `state`."""
+    x = state + (index.astype(np.uint64) + np.uint64(1)) * np.uint64(_STEP)
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(_FIRST_FACTOR)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(_SECOND_FACTOR)
+    return x ^ (x >> np.uint64(31))
+
+
+def draw(
+    logits: Tensor,  # [draws, vocabulary] float32: the model's own.
+    adjusted: Tensor,  # The same after penalties and filters; may be `logits` itself.
+    rows: Tensor,  # [draws] int32, all different.
+    states: Tensor,  # [rows, FIELDS]: each row's newest token and position move on.
+    marks: Tensor,  # [rows, vocabulary] int32: the drawn tokens are counted.
+    out: Tensor,  # [draws, DRAW_FIELDS] int32, written.
+) -> None:
+    if not launch.uses_triton(logits):
+        draw_plain(logits, adjusted, rows, states, marks, out)
+        return
+    draws, vocabulary = logits.shape
+    blocks = triton.cdiv(vocabulary, BLOCK)
+    summaries = logits.new_empty(draws, 3, blocks)
+    overlap = launch.overlap_options(logits.device)
+    _summary_kernel[(triton.cdiv(blocks, BLOCKS_PER_PROGRAM), draws)](
+        logits, None if adjusted is logits else adjusted, rows, states, summaries,
+        vocabulary, BLOCK, BLOCKS_PER_PROGRAM, **overlap,
+    )  # fmt: skip
+    _draw_kernel[(draws,)](
+        logits, adjusted, rows, states, marks, summaries, out,
+        vocabulary, BLOCK, triton.next_power_of_2(blocks), num_warps=8, **overlap,
+    )  # fmt: skip
+
+
+def draw_plain(
+    logits: Tensor, adjusted: Tensor, rows: Tensor, states: Tensor, marks: Tensor, out: Tensor
+) -> None:
+    draws, vocabulary = logits.shape
+    table, row = host_view(states), rows.numpy()
+    state, each = table[row], torch.arange(draws)
+    stream = mix(state["key"], state["newest_position"] + 1)[:, None]
+
+    temperature = torch.from_numpy(state["temperature"].copy())[:, None]
+    peaks, likeliest = adjusted.max(1)
+    scaled = (adjusted - peaks[:, None]).div_(torch.where(temperature > 0, temperature, 1.0))
+    blocks = functional.pad(scaled, (0, -vocabulary % BLOCK), value=-torch.inf).view(
+        draws, -1, BLOCK
+    )
+    block_noise = _gumbel_plain(stream, vocabulary + np.arange(blocks.shape[1]))
+    block = (blocks.logsumexp(2) + block_noise).argmax(1)
+    token_noise = _gumbel_plain(stream, block.numpy()[:, None] * BLOCK + np.arange(BLOCK))
+    sampled = block * BLOCK + (blocks[each, block] + token_noise).argmax(1)
+    tokens = torch.where(temperature[:, 0] > 0, sampled, likeliest).clamp_(max=vocabulary - 1)
+
+    out[:, 0] = tokens
+    out[:, 1:] = torch.stack([logits[each, tokens], logits.logsumexp(1)], 1).view(torch.int32)
+    table["newest_token"][row] = tokens.numpy()
+    table["newest_position"][row] += 1
+    counted = state["has_marks"] > 0
+    marks.numpy()[row[counted], tokens.numpy()[counted]] += row_state.GENERATED
+
+
+def _gumbel_plain(stream: NDArray[np.uint64], index: NDArray[np.integer]) -> Tensor:
+    uniform = ((mix(stream, index) >> np.uint64(12)).astype(np.float64) + 0.5) * 2.0**-52
+    return torch.from_numpy(-np.log(-np.log(uniform))).float()
+
+
+@triton.jit
+def _mix(state, index):
+    x = state + (index.to(tl.uint64) + 1) * tl.full((), _STEP_U64, tl.uint64)
+    x = (x ^ (x >> 30)) * tl.full((), _FIRST_U64, tl.uint64)
+    x = (x ^ (x >> 27)) * tl.full((), _SECOND_U64, tl.uint64)
+    return x ^ (x >> 31)
+
+
+@triton.jit
+def _gumbel(stream, index):
+    """From 52 random bits: with float32's 24, rare tokens would be drawn too seldom."""
+    uniform = ((_mix(stream, index) >> 12).to(tl.float64) + 0.5) * (1.0 / (1 << 52))
+    return (-tl.log(-tl.log(uniform))).to(tl.float32)
+
+
+@triton.jit
+def _peak_and_log_mass(x, sharpness):
+    """Along the last axis. What is all minus infinity has no mass, and is not NaN."""
+    peak = tl.max(x, -1, keep_dims=True)
+    finite_peak = tl.where(peak > -float("inf"), peak, 0.0)
+    return tl.max(x, -1), tl.log(tl.sum(tl.exp((x - finite_peak) * sharpness), -1))
+
+
+@triton.jit(do_not_specialize_on_alignment=["rows_ptr"])
+def _summary_kernel(
+    logits_ptr, adjusted_ptr, rows_ptr, states_ptr, summaries_ptr,
+    VOCABULARY: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """For each block: its peak, its mass relative to the peak, and the model's log-sum-exp."""
+    ALL_BLOCKS: tl.constexpr = (VOCABULARY + BLOCK - 1) // BLOCK
+    draw = tl.program_id(1).to(tl.int64)
+    blocks = tl.program_id(0) * BLOCKS + tl.arange(0, BLOCKS)
+    tokens = blocks[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
+    await_previous(OVERLAP)
+    x = tl.load(logits_ptr + draw * VOCABULARY + tokens, tokens < VOCABULARY, -float("inf"))
+    temperature = load_float(states_ptr, tl.load(rows_ptr + draw), "temperature")
+    peak, log_mass = _peak_and_log_mass(x, 1.0)
+    summaries = summaries_ptr + draw * 3 * ALL_BLOCKS + blocks
+    tl.store(summaries + 2 * ALL_BLOCKS, peak + log_mass, blocks < ALL_BLOCKS)
+    if adjusted_ptr is not None:
+        x = tl.load(adjusted_ptr + draw * VOCABULARY + tokens, tokens < VOCABULARY, -float("inf"))
+    peak, log_mass = _peak_and_log_mass(x, 1 / tl.where(temperature > 0, temperature, 1.0))
+    tl.store(summaries, peak, blocks < ALL_BLOCKS)
+    tl.store(summaries + ALL_BLOCKS, log_mass, blocks < ALL_BLOCKS)
+
+
+@triton.jit(do_not_specialize_on_alignment=["rows_ptr", "out_ptr"])
+def _draw_kernel(
+    logits_ptr, adjusted_ptr, rows_ptr, states_ptr, marks_ptr, summaries_ptr, out_ptr,
+    VOCABULARY: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    ALL_BLOCKS: tl.constexpr = (VOCABULARY + BLOCK - 1) // BLOCK
+    draw = tl.program_id(0).to(tl.int64)
+    await_previous(OVERLAP)
+    row = tl.load(rows_ptr + draw)
+    position = load_int(states_ptr, row, "newest_position") + 1
+    key = tl.load(field_ptr(states_ptr, row, "key").to(tl.pointer_type(tl.uint64)))
+    stream = _mix(key, position)
+    temperature = load_float(states_ptr, row, "temperature")
+
+    blocks = tl.arange(0, BLOCKS)
+    summaries = summaries_ptr + draw * 3 * ALL_BLOCKS + blocks
+    peaks = tl.load(summaries, blocks < ALL_BLOCKS, -float("inf"))
+    log_masses = tl.load(summaries + ALL_BLOCKS, blocks < ALL_BLOCKS, -float("inf"))
+    model_sums = tl.load(summaries + 2 * ALL_BLOCKS, blocks < ALL_BLOCKS, -float("inf"))
+    peak = tl.max(peaks)
+    if temperature > 0:
+        peaks = (peaks - peak) / temperature + log_masses + _gumbel(stream, VOCABULARY + blocks)
+    first = tl.argmax(peaks, 0) * BLOCK
+
+    tokens = first + tl.arange(0, BLOCK)
+    x = tl.load(adjusted_ptr + draw * VOCABULARY + tokens, tokens < VOCABULARY, -float("inf"))
+    if temperature > 0:
+        x = (x - peak) / temperature + _gumbel(stream, tokens)
+    token = tl.minimum(first + tl.argmax(x, 0), VOCABULARY - 1)  # NaN logits give any index.
+
+    model_peak, model_mass = _peak_and_log_mass(model_sums, 1.0)
+    logit = tl.load(logits_ptr + draw * VOCABULARY + token)
+    tl.store(out_ptr + draw * 3, token)
+    tl.store(out_ptr + draw * 3 + 1, logit.to(tl.int32, bitcast=True))
+    tl.store(out_ptr + draw * 3 + 2, (model_peak + model_mass).to(tl.int32, bitcast=True))
+    tl.store(field_ptr(states_ptr, row, "newest_token"), token)
+    tl.store(field_ptr(states_ptr, row, "newest_position"), position)
+    if load_int(states_ptr, row, "has_marks") != 0:
+        tl.atomic_add(marks_ptr + row.to(tl.int64) * VOCABULARY + token, _GENERATED)

@@ -1,0 +1,53 @@
+"""Compile a model's kernels for a GPU that need not be there, and print their shared memory.
+
+python compile_for_card.py FOLDER CAPABILITY DTYPE
+"""
+
+import json
+import sys
+from types import SimpleNamespace
+
+import triton
+from triton.backends.compiler import GPUTarget
+
+from ramet.api.options import EngineOptions
+from ramet.engine.warm_up import warm_up_rounds
+from ramet.kernels import launch
+from ramet.models.checkpoint import locate, weight_files
+from ramet.models.spec import read_spec
+from ramet.runner.core import Runner
+from ramet.scheduler.core import Scheduler
+
+
+def main(folder, capability, dtype):
+    shared_bytes = {}
+
+    def compile_only(kernel, grid):
+        def call(*arguments, **options):
+            used = kernel.run(*arguments, grid=grid, warmup=True, **options).metadata.shared
+            shared_bytes[kernel.__name__] = max(used, shared_bytes.get(kernel.__name__, 0))
+
+        return call
+
+    card = SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+    )
+    triton.runtime.driver.set_active(card)
+    triton.JITFunction.__getitem__ = compile_only
+    launch.uses_triton = lambda tensor: True
+    launch.is_hopper_or_later = lambda device: capability >= 90
+
+    options = EngineOptions(model=folder, device="cpu", dtype=dtype, kv_cache_tokens=64)
+    runner = Runner(options, read_spec(locate(folder)), weight_files(locate(folder)))
+    for request in warm_up_rounds(64):
+        scheduler = Scheduler(runner.limits, runner.tiling, max_rows=1, max_step_tokens=8)
+        scheduler.add(request)
+        plan = scheduler.plan()
+        runner.sample(plan, runner.forward(plan))
+    print(json.dumps(shared_bytes))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], int(sys.argv[2]), sys.argv[3])

@@ -1,0 +1,78 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from support.kernels import assert_matches, each_dtype, normal
+
+from ramet.kernels.attention import attend, choose_tiling
+from ramet.kernels.attention_plain import PlainAttention
+from ramet.kernels.attention_work import AttentionWork, DeviceWorkList
+from ramet.kernels.work_list import Segments, SharedSpans, build_work_list
+
+# Ten decodes under one span, six of them and a query that is cached under a second, a first
+# token, a chunk of a prompt and a long context.
+STARTS = np.array([150, 151, 160, 175, 150, 190, 100, 70, 80, 90, 0, 20, 290])
+COUNTS = np.array([1, 1, 1, 1, 2, 1, 1, 1, 1, 1, 1, 45, 1])
+SPANS = SharedSpans(*np.array([[0, 10, 0, 70], [0, 7, 70, 150]]).T)
+
+
+def slot_table():
+    table = np.random.default_rng(0).permutation(len(STARTS) * 320).reshape(len(STARTS), 320)
+    table[:10, :70], table[:7, 70:150] = table[0, :70], table[0, 70:150]
+    return torch.tensor(table, dtype=torch.int32)
+
+
+def obvious_attention(queries, cache, table, window):
+    out, group = [], queries.shape[1] // cache.shape[1]
+    for row, (start, count) in enumerate(zip(STARTS, COUNTS, strict=True)):
+        for position in range(start, start + count):
+            first = max(position + 1 - window, 0) if window else 0
+            entries = cache[table[row, first : position + 1]].float().repeat_interleave(group, 1)
+            scores = torch.einsum("hd,khd->hk", queries[len(out)].float(), entries[:, :, 0])
+            weights = (scores / queries.shape[2] ** 0.5).softmax(1)
+            out.append(torch.einsum("hk,khd->hd", weights, entries[:, :, 1]))
+    return torch.stack(out)
+
+
+def device_work(tiling, table, queries):
+    work = build_work_list(Segments(np.arange(len(STARTS)), STARTS, COUNTS), SPANS, tiling, 5)
+    assert len(work.merges) > 10, "no range was cut"
+    positions = np.concatenate([np.arange(s, s + n) for s, n in zip(STARTS, COUNTS, strict=True)])
+    arrays = (
+        [len(work.items), len(work.merges)],
+        work.items,
+        work.first_parts,
+        work.merges,
+        positions,
+    )
+    *lists, positions = (
+        torch.tensor(array, dtype=torch.int32, device=queries.device).contiguous()
+        for array in arrays
+    )
+    values = torch.full((tiling.max_parts, *queries.shape[1:]), torch.nan, device=queries.device)
+    return AttentionWork(
+        DeviceWorkList(*lists), positions, table.to(queries.device), values, values[..., 0].clone()
+    )
+
+
+@each_dtype
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "window"), [(4, 2, 128, None), (3, 1, 24, None), (1, 1, 64, 33)]
+)
+def test_both_forms_match_obvious_attention(triton_device, dtype, heads, kv_heads, dim, window):
+    table = slot_table()
+    queries = normal(COUNTS.sum(), heads, dim, dtype=dtype) * 2
+    cache = torch.full((table.numel(), kv_heads, 2, dim), torch.nan, dtype=dtype)
+    for row, end in enumerate(STARTS + COUNTS):
+        cache[table[row, :end]] = normal(end, kv_heads, 2, dim, dtype=dtype, seed=row + 1)
+    expected = obvious_attention(queries, cache, table, window)
+    tiling = choose_tiling(queries.to(triton_device), heads, kv_heads, dim)
+    tiling = replace(tiling, target_items=12, max_shared_queries=32)
+
+    assert_matches(
+        PlainAttention(device_work(tiling, table, queries))(queries, cache, window), expected
+    )
+    queries, cache = queries.to(triton_device), cache.to(triton_device)
+    work = device_work(tiling, table, queries)
+    assert_matches(attend(queries, cache, window, work=work, tiling=tiling), expected)
