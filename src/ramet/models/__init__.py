@@ -1,0 +1,1 @@
+"""The models' maths, and how their checkpoints are found and read."""

@@ -1,0 +1,84 @@
+"""Finds a Hugging Face checkpoint, and reads its files."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import httpx
+from huggingface_hub import snapshot_download
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from ramet.api.errors import ModelError
+
+SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+WEIGHT_INDEX = "model.safetensors.index.json"
+
+
+def locate(name: str, revision: str | None = None, *, weights: bool = True) -> Path:
+    """The folder `name`, or else a local copy of that Hub repository."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return path
+    if path.exists() or name.startswith((".", "/", "~")):
+        raise ModelError(f"model {name!r} is not a folder")
+    patterns = [*SMALL_FILES, "model*.safetensors"] if weights else SMALL_FILES
+    try:
+        folder = snapshot_download(
+            name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]
+        )
+    except (OSError, ValueError, httpx.HTTPError) as error:
+        cause = " ".join(str(error).split())
+        raise ModelError(
+            f"model {name!r} is not a folder, and could not be fetched from the Hub: {cause}"
+        ) from error
+    return Path(folder)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise ModelError(f"cannot read {path}: {error}") from error
+    if not isinstance(content, dict):
+        raise ModelError(f"{path} must hold a JSON object")
+    return content
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The checkpoint's shards, each checked to be whole."""
+    single, index = folder / "model.safetensors", folder / WEIGHT_INDEX
+    if single.exists():
+        files = [single]
+    elif index.exists():
+        files = [
+            folder / name for name in sorted({*read_json(index).get("weight_map", {}).values()})
+        ]
+    else:
+        raise ModelError(
+            f"{folder} has no model.safetensors or {WEIGHT_INDEX}; Ramet reads only safetensors"
+        )
+    for file in files:
+        with _open(file):
+            pass
+    return files
+
+
+def read_weights(files: list[Path]) -> Iterator[tuple[str, Tensor]]:
+    for file in files:
+        with _open(file) as shard:
+            for name in shard.offset_keys():
+                yield name, shard.get_tensor(name)
+
+
+@contextmanager
+def _open(file: Path) -> Iterator[Any]:
+    try:
+        with safe_open(file, framework="pt") as shard:
+            yield shard
+    except (SafetensorError, OSError) as error:
+        raise ModelError(
+            f"weights file {file} is missing, truncated or damaged: {error}"
+        ) from error

@@ -1,0 +1,1 @@
+"""Runs plans on a device: memory, graphs and sampling."""

@@ -1,0 +1,79 @@
+"""Chooses the device and the precision, and moves arrays between it and the host."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ramet.api.errors import InvalidInputError, ModelError
+
+DTYPES = {
+    "bfloat16": torch.bfloat16,
+    "float16": torch.float16,
+    "half": torch.float16,
+    "float32": torch.float32,
+    "float": torch.float32,
+}
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    cards = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    _, _, given = name.partition(":")
+    if int(given or 0) >= cards:
+        raise InvalidInputError(f"device={name!r}, but PyTorch sees {cards} GPUs")
+    return torch.device("cuda", int(given) if given else torch.cuda.current_device())
+
+
+def choose_dtype(name: str, checkpoint_dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    if device.type == "cpu":
+        features = torch.cpu.get_capabilities()
+        native = any(features.get(feature) for feature in ("avx512_bf16", "amx_bf16"))
+        fast = native and checkpoint_dtype == torch.bfloat16
+        return DTYPES.get(name, torch.bfloat16 if fast else torch.float32)
+    dtype = DTYPES.get(name, checkpoint_dtype)
+    if dtype not in DTYPES.values():
+        raise ModelError(f"the checkpoint's dtype {dtype} is not supported; set dtype")
+    if dtype == torch.bfloat16 and torch.cuda.get_device_capability(device)[0] < 8:
+        card = torch.cuda.get_device_name(device)
+        raise ModelError(f"the {card} has no bfloat16; set dtype to float16 or float32")
+    return dtype
+
+
+class Queue:
+    """One engine's ordered work on its device. On a GPU nothing here waits for that work."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """All tensor work happens in here, apart from a trainer's streams and autocast."""
+        with torch.inference_mode(), torch.autocast(self.device.type, enabled=False):
+            if self._stream is None:
+                yield
+            else:
+                with torch.cuda.device(self.device), self._stream:
+                    yield
+
+    def upload(self, array: NDArray[Any]) -> Tensor:
+        if self._stream is None:
+            return torch.from_numpy(array)
+        # PyTorch reuses a pinned block only after the copy that reads it.
+        return torch.from_numpy(array).pin_memory().to(self.device, non_blocking=True)
+
+    def download(self, tensor: Tensor) -> Tensor:
+        """The result is valid once a later `mark` has been reached."""
+        return tensor.to("cpu", non_blocking=True)
+
+    def mark(self) -> torch.cuda.Event | None:
+        return self._stream.record_event() if self._stream else None
+
+    def drain(self) -> None:
+        if self._stream:
+            self._stream.synchronize()

@@ -1,0 +1,123 @@
+"""From final states to sampled and scored tokens, through logits in bounded chunks."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ramet.api.messages import Alternatives
+from ramet.kernels.penalties import penalise
+from ramet.kernels.sampling import DRAW_FIELDS, draw
+from ramet.kernels.truncation import truncate
+from ramet.models.decoder import Decoder
+from ramet.runner.device import Queue
+from ramet.runner.row_settings import RowSettings
+from ramet.runner.step_state import StepState
+from ramet.scheduler.plan import Draws, Picked, Probes, StepResult
+
+# Each is called once the device has finished the step.
+Collect = Callable[[], Picked]
+
+
+@dataclass(frozen=True, slots=True)
+class PendingResult:
+    done: torch.cuda.Event | None
+    draws: Collect | None
+    probes: Collect | None
+
+    def wait(self) -> StepResult:
+        if self.done:
+            self.done.synchronize()
+        return StepResult(
+            self.draws() if self.draws else None, self.probes() if self.probes else None
+        )
+
+
+class Readout:
+    def __init__(
+        self, model: Decoder, state: StepState, settings: RowSettings, queue: Queue, logit_rows: int
+    ) -> None:
+        self._model, self._state, self._settings, self._queue = model, state, settings, queue
+        self._chunk = logit_rows
+        self._logits = settings.biases.new_empty(logit_rows, settings.biases.shape[1])
+        self._derived = torch.empty_like(self._logits)
+
+    def __call__(self, states: Tensor, draws: Draws, probes: Probes | None) -> PendingResult:
+        drawn = self._draw(states, draws) if len(draws.rows) else None
+        probed = self._probe(states, probes) if probes else None
+        return PendingResult(self._queue.mark(), drawn, probed)
+
+    def _draw(self, states: Tensor, draws: Draws) -> Collect:
+        count, state, settings = len(draws.rows), self._state, self._settings
+        if count != len(states) or (draws.reads != np.arange(count)).any():
+            states = states.index_select(0, state.draw_reads[:count])
+        penalised, truncated = settings.take_draw(draws.rows)
+        out, best = state.draw_rows.new_empty(count, DRAW_FIELDS), []
+        for start in range(0, count, self._chunk):
+            chunk = slice(start, min(start + self._chunk, count))
+            rows = state.draw_rows[chunk]
+            logits = adjusted = self._compute_logits(states[chunk])
+            if penalised or truncated:
+                adjusted = self._derived[: len(logits)]
+                penalise(logits, rows, state.row_states, settings.marks, settings.biases, adjusted)
+            if truncated:
+                truncate(adjusted, rows, state.row_states)
+            draw(logits, adjusted, rows, state.row_states, settings.marks, out[chunk])
+            if draws.alternatives:
+                best.append(self._best(logits, draws.alternatives))
+        out = self._queue.download(out)
+
+        def collect() -> Picked:
+            words = out.numpy()
+            logit, log_sum = words[:, 1:].view(np.float32).T
+            alternatives = _join(best)
+            if alternatives:
+                alternatives.logprobs -= log_sum[:, None]
+            return Picked(words[:, 0], logit, logit - log_sum, alternatives)
+
+        return collect
+
+    def _probe(self, states: Tensor, probes: Probes) -> Collect:
+        reads, places = np.unique(probes.reads, return_inverse=True)
+        order = places.argsort(kind="stable")
+        cells = places[order] % self._chunk * self._logits.shape[1] + probes.token_ids[order]
+        ends = np.bincount(places // self._chunk).tolist()
+        reads_on_device, *cells_by_chunk = self._queue.upload(np.concatenate([reads, cells])).split(
+            [len(reads), *ends]
+        )
+        scores, best = [], []
+        for chunk, chunk_cells in zip(
+            reads_on_device.split(self._chunk), cells_by_chunk, strict=True
+        ):
+            logits = self._compute_logits(states.index_select(0, chunk))
+            logprobs = torch.log_softmax(logits, 1, out=self._derived[: len(logits)])
+            scores.append(torch.stack([logits.take(chunk_cells), logprobs.take(chunk_cells)]))
+            if probes.alternatives:
+                best.append(self._best(logprobs, probes.alternatives))
+        out = self._queue.download(torch.cat(scores, dim=1))
+
+        def collect() -> Picked:
+            logit, logprob = out.numpy()[:, order.argsort()]
+            alternatives = _join(best)
+            return Picked(
+                probes.token_ids, logit, logprob, alternatives and alternatives.at(places)
+            )
+
+        return collect
+
+    def _compute_logits(self, states: Tensor) -> Tensor:
+        logits = self._logits[: len(states)]
+        self._model.logits(states, logits)
+        return logits
+
+    def _best(self, scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        values, token_ids = scores.topk(min(count, scores.shape[1]))
+        return self._queue.download(token_ids), self._queue.download(values)
+
+
+def _join(chunks: list[tuple[Tensor, Tensor]]) -> Alternatives | None:
+    if not chunks:
+        return None
+    return Alternatives(*(torch.cat(column).numpy() for column in zip(*chunks, strict=True)))

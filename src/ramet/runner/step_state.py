@@ -1,0 +1,124 @@
+"""All of a step's integer state on the device, in one block that one upload a step updates."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ramet.api.messages import Ints
+from ramet.api.ragged import expand_runs, run_starts
+from ramet.kernels import row_state
+from ramet.kernels.attention_work import DeviceWorkList
+from ramet.kernels.step_inputs import TOKEN_FIELDS, scatter_runs
+from ramet.kernels.work_list import ITEM_FIELDS, MERGE_FIELDS, Segments, Tiling, build_work_list
+from ramet.runner.device import Queue
+from ramet.runner.memory_plan import Sizes
+from ramet.scheduler.plan import Plan
+
+LOOKAHEAD = 31  # A work list serves this many further steps of the same decodes.
+
+
+class Upload:
+    """Runs of values on their way into one block."""
+
+    def __init__(self) -> None:
+        self._places: list[Ints | list[int]] = []
+        self._lengths: list[Ints | list[int]] = []
+        self._values: list[Ints] = []
+
+    def write(self, view: Tensor, values: Ints) -> None:
+        """Fill the start of a view of the block."""
+        assert values.size <= view.numel()
+        self._places.append([int(view.storage_offset())])
+        self._lengths.append([values.size])
+        self._values.append(values.ravel())
+
+    def write_runs(
+        self, table: Tensor, rows: Ints, starts: Ints | int, lengths: Ints, values: Ints
+    ) -> None:
+        """Fill runs in some rows of a view of the block."""
+        self._places.append(rows * table.stride(0) + (starts + int(table.storage_offset())))
+        self._lengths.append(lengths)
+        self._values.append(values)
+
+    def send(self, block: Tensor, queue: Queue) -> None:
+        lengths = np.concatenate(self._lengths)
+        pieces = [*self._places, run_starts(lengths), lengths, *self._values]
+        packed = np.concatenate(pieces, dtype=np.int32, casting="unsafe")
+        scatter_runs(block, queue.upload(packed), len(lengths))
+
+
+class StepState:
+    def __init__(self, sizes: Sizes, tiling: Tiling, queue: Queue) -> None:
+        self._tiling, self._queue = tiling, queue
+        self._steps_ahead = 0  # That the uploaded work lists still serve.
+        tokens = sizes.step_tokens
+        work_list = [
+            (2,), (tiling.max_items(tokens, sizes.rows), ITEM_FIELDS), (tokens,), (tokens, MERGE_FIELDS),
+        ]  # fmt: skip
+        shapes = [
+            *work_list, *work_list, (1,), (tokens, TOKEN_FIELDS), (tokens,), (sizes.rows,),
+            (sizes.rows,), (sizes.rows, row_state.FIELDS), (sizes.rows, sizes.max_model_len),
+        ]  # fmt: skip
+        lengths = [math.prod(shape) + -math.prod(shape) % 16 for shape in shapes]
+        self._block = torch.empty(sum(lengths), dtype=torch.int32, device=queue.device)
+        self._block[: -lengths[-1]] = 0  # The slot table is large, and never read unwritten.
+        views = [
+            part[: math.prod(shape)].view(shape)
+            for part, shape in zip(self._block.split(lengths), shapes, strict=True)
+        ]
+        self.body_work = DeviceWorkList(*views[:4])
+        self.tail_work = DeviceWorkList(*views[4:8])
+        (
+            self.token_count,
+            self.tokens,
+            self.reads,  # The tokens whose positions are read.
+            self.draw_rows,
+            self.draw_reads,
+            self.row_states,
+            self.slot_table,
+        ) = views[8:]
+
+    def send(self, plan: Plan, new_row_states: Ints) -> None:
+        """Bring the device up to `plan`. `new_row_states` has a row for each of its admissions."""
+        upload, writes = Upload(), plan.slot_writes
+        upload.write_runs(self.slot_table, writes.rows, writes.starts, writes.counts, writes.slots)
+        if plan.admissions:
+            rows = np.array([admission.row for admission in plan.admissions])
+            lengths = np.full_like(rows, row_state.FIELDS)
+            upload.write_runs(self.row_states, rows, 0, lengths, new_row_states.ravel())
+        if not plan.repeats:
+            self._write_tokens(plan, upload)
+            self._steps_ahead = 0
+        if self._steps_ahead:
+            self._steps_ahead -= 1
+        else:
+            self._steps_ahead = LOOKAHEAD if plan.repeats else 0
+            self._write_work_lists(plan, upload)
+        upload.send(self._block, self._queue)
+
+    def _write_tokens(self, plan: Plan, upload: Upload) -> None:
+        segments = plan.segments
+        segment, offset = expand_runs(segments.counts)
+        positions = segments.starts[segment] + offset
+        stores = positions >= plan.first_stored[segment]
+        tokens = np.array([segments.rows[segment], positions, plan.token_ids, stores], np.int32)
+        is_read = offset >= (segments.counts - plan.read_counts)[segment]
+        upload.write(self.token_count, np.array([len(positions)]))
+        upload.write(self.tokens, tokens.T)
+        upload.write(self.reads, is_read.nonzero()[0])
+        upload.write(self.draw_rows, plan.draws.rows)
+        upload.write(self.draw_reads, plan.draws.reads)
+
+    def _write_work_lists(self, plan: Plan, upload: Upload) -> None:
+        segments, unread = plan.segments, plan.segments.counts - plan.read_counts
+        body = tail = build_work_list(segments, plan.spans, self._tiling, self._steps_ahead)
+        if unread.any():
+            reads = Segments(segments.rows, segments.starts + unread, plan.read_counts)
+            tail = build_work_list(reads, plan.spans, self._tiling)
+        for views, lists in ((self.body_work, body), (self.tail_work, tail)):
+            upload.write(views.sizes, np.array([len(lists.items), len(lists.merges)]))
+            upload.write(views.items, lists.items)
+            upload.write(views.first_parts, lists.first_parts)
+            upload.write(views.merges, lists.merges)

@@ -1,0 +1,119 @@
+"""A model that cannot be run rightly is refused, by the name of the cause."""
+
+import shutil
+
+import psutil
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from support.models import edit_json, rope, save_tiny_model
+
+from ramet import LLM, SamplingParams
+from ramet.api.errors import EngineError, InvalidInputError, ModelError
+from ramet.runner.device import choose_dtype
+
+PARAMS = SamplingParams(max_tokens=2, temperature=0, detokenize=False)
+
+
+@pytest.fixture
+def folder(tiny_folder, tmp_path):
+    return shutil.copytree(tiny_folder, tmp_path / "model")
+
+
+def edit_weights(folder, edit):
+    weights = load_file(folder / "model.safetensors")
+    edit(weights)
+    save_file(weights, folder / "edited")
+    (folder / "edited").replace(folder / "model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
+        ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
+        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        (rope(rope_type="dynamic", factor=2.0), "dynamic"),
+        ({"layer_types": ["chunked_attention"] * 3}, "chunked_attention"),
+        ({"intermediate_size": 128}, r"mlp\.\w+\.weight has shape"),
+        ({"attention_bias": True}, "lacks 12 weights"),
+        ({"tie_word_embeddings": True}, "lm_head.weight differs"),
+        ({"hidden_size": "large"}, "hidden_size"),
+    ],
+)
+def test_a_config_that_is_not_honoured(folder, changes, cause):
+    edit_json(folder / "config.json", **changes)
+    with pytest.raises(ModelError, match=cause):
+        LLM(folder, device="cpu")
+
+
+def test_a_weight_that_the_config_does_not_mention(folder):
+    edit_weights(folder, lambda w: w.update({"model.layers.0.self_attn.sinks": torch.zeros(4)}))
+    with pytest.raises(ModelError, match="sinks"):
+        LLM(folder, device="cpu")
+
+
+@pytest.mark.parametrize("kept", [0, 20, 5000, -1])
+def test_a_truncated_weights_file(folder, kept):
+    file = folder / "model.safetensors"
+    file.write_bytes(file.read_bytes()[:kept])
+    with pytest.raises(ModelError, match=r"model\.safetensors is missing, truncated or damaged"):
+        LLM(folder, device="cpu")
+
+
+def test_a_missing_shard(tmp_path):
+    save_tiny_model("qwen3", tmp_path, max_shard_size="150KB")
+    shard = next(tmp_path.glob("model-00002-*"))
+    shard.unlink()
+    with pytest.raises(ModelError, match=shard.name):
+        LLM(tmp_path, device="cpu")
+
+
+def test_a_missing_model(tmp_path):
+    with pytest.raises(ModelError, match="is not a folder"):
+        LLM(tmp_path / "nowhere")
+    with pytest.raises(ModelError, match=r"config\.json"):
+        LLM(tmp_path)
+    with pytest.raises(ModelError, match="could not be fetched from the Hub"):
+        LLM("no/such/model")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_saved_on_windows(folder, encoding):
+    config = folder / "config.json"
+    config.write_text(config.read_text(), encoding=encoding, newline="\r\n")
+    with LLM(folder, device="cpu") as llm:
+        assert llm.limits.max_model_len == 512
+
+
+def test_options_that_the_model_or_machine_cannot_meet(tiny_folder):
+    with pytest.raises(InvalidInputError, match="context of 512"):
+        LLM(tiny_folder, max_model_len=513)
+    with pytest.raises(InvalidInputError, match="cuda:99"):
+        LLM(tiny_folder, device="cuda:99")
+
+
+def test_a_precision_that_the_gpu_lacks(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Tesla T4")
+    with pytest.raises(ModelError, match="Tesla T4 has no bfloat16"):
+        choose_dtype("auto", torch.bfloat16, torch.device("cuda", 0))
+    assert choose_dtype("half", torch.bfloat16, torch.device("cuda", 0)) == torch.float16
+
+
+def test_an_overflow_is_an_error_and_not_a_wrong_answer(folder):
+    edit_weights(folder, lambda w: w["model.layers.1.mlp.down_proj.weight"].mul_(1e5))
+    with LLM(folder, dtype="half", kv_cache_tokens=512) as llm:
+        for params in (PARAMS, PARAMS.replace(temperature=1, top_p=0.9)):
+            with pytest.raises(EngineError, match="overflow"):
+                llm.generate([[1, 2, 3]], params)
+        with pytest.raises(EngineError, match="overflow"):
+            llm.score_labels([[1, 2, 3]], [4])
+
+
+def test_a_cpu_cache_takes_memory_only_as_it_is_used(tiny_folder):
+    before = psutil.Process().memory_info().rss
+    with LLM(tiny_folder, device="cpu", kv_cache_tokens=2**21) as llm:  # 3 GiB
+        llm.generate([[1, 2, 3]], PARAMS)
+        assert psutil.Process().memory_info().rss - before < 2**28
