@@ -1,0 +1,108 @@
+"""Time Ramet on the offline workloads, beside vLLM's recorded figure and the floor.
+
+    python benchmarks/offline.py qwen3-0.6b
+
+It needs an H100 for the figures to compare. Each workload is warmed up, then timed on each seed
+with an empty prefix cache. Samples from the timed runs are then scored again with Transformers.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import rescoring
+import workloads
+from floor import floor_seconds
+
+from ramet import LLM, SamplingParams
+
+NAMES = ("rerank", "rollout_math", "rollout_context", "batch", "single")
+# vLLM 0.26.0 in bf16 on an H100 80GB HBM3, by run_vllm.py: the mean of seeds 0 and 1.
+VLLM_SECONDS = {
+    "qwen3-0.6b": dict(zip(NAMES, (1.83, 9.18, 14.14, 7.87, 0.98), strict=True)),
+    "qwen3-8b": dict(zip(NAMES, (12.09, 20.79, 25.49, 18.31, 3.43), strict=True)),
+}
+
+
+def random_checkpoint(shape: str) -> Path:
+    folder = Path(tempfile.gettempdir()) / f"ramet-{shape}"
+    if not folder.exists():
+        partial = folder.with_name(folder.name + "-partial")
+        script = Path(__file__).with_name("random_checkpoint.py")
+        subprocess.run([sys.executable, script, shape, partial], check=True)
+        partial.rename(folder)
+    return folder
+
+
+def run(llm: LLM, requests: list[workloads.Request]) -> tuple[float, list[rescoring.Sample]]:
+    """The time taken, and samples from the first request, which has the highest slots, to the last."""
+    llm.reset_prefix_cache()
+    prompts, labels = [request.prompt for request in requests], list(workloads.LABEL_TOKENS)
+    scoring = requests[0].output_tokens == 0
+    picks = np.unique(np.linspace(0, len(requests) - 1, 32 if scoring else 4, dtype=int))
+    start = time.perf_counter()
+    if scoring:
+        scores = llm.score_labels(prompts, labels, use_tqdm=False)
+        seconds = time.perf_counter() - start
+        return seconds, [
+            rescoring.Sample(prompts[i], scores.logprobs[i], labels=labels) for i in picks
+        ]
+    params = [
+        SamplingParams(max_tokens=r.output_tokens, ignore_eos=True, logprobs=0, detokenize=False)
+        for r in requests
+    ]
+    outputs = [result.outputs[0] for result in llm.generate(prompts, params, use_tqdm=False)]
+    seconds = time.perf_counter() - start
+    assert [len(o.token_ids) for o in outputs] == [r.output_tokens for r in requests]
+    return seconds, [
+        rescoring.Sample(prompts[i], outputs[i].token_logprobs, outputs[i].token_ids) for i in picks
+    ]
+
+
+def time_workloads(llm: LLM, shape: str, names: list[str], seeds: list[int]) -> dict[str, list]:
+    print(f"{'seconds':16} {'Ramet':>7} {'vLLM':>7} {'floor':>7} {'speed-up':>9}  each seed")
+    samples = {}
+    for name in names:
+        warm_up = workloads.load(name, seed=99)[:200]
+        run(llm, [workloads.Request(r.prompt, min(r.output_tokens, 8)) for r in warm_up])
+        times, picked = zip(*(run(llm, workloads.load(name, seed)) for seed in seeds), strict=True)
+        samples[name] = [sample for of_seed in picked for sample in of_seed]
+        mean, peer = np.mean(times), VLLM_SECONDS[shape][name]
+        floor = np.mean([floor_seconds(shape, name, 2, 2, seed) for seed in seeds])
+        each = " ".join(f"{seconds:.3f}" for seconds in times)
+        print(
+            f"{name:16} {mean:7.2f} {peer:7.2f} {floor:7.2f} {peer / mean:8.2f}x  {each}",
+            flush=True,
+        )
+    return samples
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shape", choices=VLLM_SECONDS)
+    parser.add_argument("--workloads", nargs="+", choices=NAMES, default=NAMES)
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1])
+    parser.add_argument("--options", type=json.loads, default={}, help="engine options, as JSON")
+    arguments = parser.parse_args()
+
+    folder = random_checkpoint(arguments.shape)
+    start = time.perf_counter()
+    with LLM(folder, **arguments.options) as llm:
+        print(f"{arguments.shape}: the engine started in {time.perf_counter() - start:.1f} s")
+        samples = time_workloads(llm, arguments.shape, arguments.workloads, arguments.seeds)
+
+    print("Logprob error against float32, mean and maximum: Ramet, then Transformers in bf16")
+    errors = rescoring.compare(folder, samples)
+    for name, figures in errors.items():
+        verdict = "agrees" if rescoring.agrees(figures) else "DISAGREES"
+        print(f"{name:16}", *(f"{figure:7.4f}" for figure in figures.values()), verdict)
+    return 0 if all(map(rescoring.agrees, errors.values())) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

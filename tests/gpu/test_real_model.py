@@ -1,0 +1,35 @@
+import pytest
+import rescoring
+
+from ramet import LLM, SamplingParams
+
+pytestmark = pytest.mark.gpu
+
+SYSTEM = "You are a patient teacher who explains things with one everyday example. " * 12
+TOPICS = ["tides", "inflation", "recursion", "photosynthesis", "vaccines", "prime numbers"]
+
+
+def test_bfloat16_with_graphs_and_overlap_is_as_accurate_as_transformers(smol_folder):
+    chats = [
+        [{"role": "system", "content": SYSTEM}, {"role": "user", "content": f"Explain {topic}."}]
+        for topic in TOPICS
+    ]
+    params = SamplingParams(n=8, max_tokens=160, logprobs=0, seed=0)
+    with LLM(smol_folder, dtype="bfloat16", kv_cache_tokens=200_000) as llm:
+        runs = {"batch": llm.chat(chats, params), "alone": llm.chat(chats[:1], params.replace(n=1))}
+        [answer] = llm.generate(
+            "The capital of France is", SamplingParams(temperature=0, max_tokens=3)
+        )
+        assert llm.stats().cached_tokens > 40 * 150
+    assert "Paris" in answer.outputs[0].text
+    groups = {
+        name: [
+            rescoring.Sample(result.prompt_token_ids, output.token_logprobs, output.token_ids)
+            for result in results
+            for output in result.outputs
+        ]
+        for name, results in runs.items()
+    }
+    errors = rescoring.compare(smol_folder, groups)
+    print(errors)
+    assert all(map(rescoring.agrees, errors.values()))
