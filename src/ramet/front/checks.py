@@ -29,7 +29,7 @@ def check_lengths(prompts: Sequence[Ints], limits: EngineLimits, *, generating: 
 
 def read_params(given: Any, count: int, limits: EngineLimits) -> list[SamplingParams]:
     """One `SamplingParams` for each prompt."""
-    if not isinstance(given, Sequence) or isinstance(given, str):
+    if not isinstance(given, Sequence):
         check_params(given, limits, "sampling_params")
         return [given] * count
     each = one_each(given, count, "sampling_params")
@@ -58,11 +58,11 @@ def check_params(params: SamplingParams, limits: EngineLimits, name: str) -> Non
                 f"{name}: {field}={wanted} is above the engine's max_logprobs={limits.max_logprobs}"
             )
     if params.min_tokens and params.allowed_token_ids:
-        stops = {*params.stop_token_ids, *(() if params.ignore_eos else limits.eos_token_ids)}
+        stops = {*params.stop_token_ids, *limits.eos_token_ids}  # Barred even with ignore_eos.
         if stops.issuperset(params.allowed_token_ids):
             raise InvalidInputError(
                 f"{name}: min_tokens={params.min_tokens} cannot be met, "
-                "because each of allowed_token_ids stops the sequence"
+                "because allowed_token_ids has only stop and end-of-sequence tokens"
             )
 
 

@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from transformers import PreTrainedTokenizerBase
+import transformers
 
 from ramet.api.errors import InvalidInputError
 from ramet.api.messages import EngineLimits
@@ -32,7 +32,7 @@ class FrontDoor(ABC):
 
         `sampling_params` serves the calls that give none.
         """
-        self.options = EngineOptions(model=model, **options)
+        self.options = EngineOptions(**{"model": model, **options})
         defaults = SamplingParams() if sampling_params is None else sampling_params
         checks.check_params_type(defaults, "sampling_params")
         self._defaults = ContextVar("sampling_params", default=defaults)
@@ -77,12 +77,12 @@ class FrontDoor(ABC):
         finally:
             self._defaults.reset(token)
 
-    def get_tokenizer(self) -> PreTrainedTokenizerBase:
+    def get_tokenizer(self) -> "transformers.PreTrainedTokenizerBase":
         """The model's Transformers tokenizer. Changing it does not affect the engine."""
         return self._callers_tokenizer
 
     @cached_property
-    def _callers_tokenizer(self) -> PreTrainedTokenizerBase:
+    def _callers_tokenizer(self) -> "transformers.PreTrainedTokenizerBase":
         return load_pretrained(self.intake.tokenizer_folder)
 
     def _or_defaults(self, sampling_params: Params | None) -> Params:

@@ -1,10 +1,10 @@
 """The sampling settings that a model's makers recommend."""
 
-import json
 from pathlib import Path
 
 from ramet.api.errors import InvalidInputError, ModelError
 from ramet.api.sampling import SamplingParams
+from ramet.models.checkpoint import read_json
 
 _SAME_NAMES = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
@@ -12,7 +12,7 @@ _SAME_NAMES = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 def read_model_defaults(folder: Path) -> SamplingParams:
     """The settings in `generation_config.json`. The others stay unset."""
     path = folder / "generation_config.json"
-    config = json.loads(path.read_bytes()) if path.is_file() else {}
+    config = read_json(path) if path.is_file() else {}
     values = {name: config.get(name) for name in _SAME_NAMES}
     values["max_tokens"] = config.get("max_new_tokens")
     if config.get("do_sample") is False:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import tokenizers
-from transformers import AutoTokenizer, PreTrainedTokenizerBase
+import transformers  # Its tokenizer classes take seconds to import, so they wait until used.
 
 from ramet.api.errors import InvalidInputError, ModelError
 from ramet.text.detokenizer import TokenBytes
@@ -13,7 +13,7 @@ from ramet.text.escaping import MARKER, Escaper
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
 
 
-def load_pretrained(folder: Path) -> PreTrainedTokenizerBase:
+def load_pretrained(folder: Path) -> "transformers.PreTrainedTokenizerBase":
     # Given only a config, Transformers would make up an empty tokenizer.
     if not any((folder / name).is_file() for name in _VOCABULARY_FILES):
         raise ModelError(
@@ -21,7 +21,7 @@ def load_pretrained(folder: Path) -> PreTrainedTokenizerBase:
             "or pass token ids with detokenize=False"
         )
     try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # The tokenizers library raises plain Exception.
         raise ModelError(f"cannot read the tokenizer in {folder}: {error}") from error
 
@@ -38,7 +38,7 @@ def check_unicode(text: str, name: str) -> None:
 class Tokenizer:
     """Takes `pretrained` over: a call with truncation or padding would change it for everyone."""
 
-    def __init__(self, pretrained: PreTrainedTokenizerBase) -> None:
+    def __init__(self, pretrained: "transformers.PreTrainedTokenizerBase") -> None:
         if not hasattr(pretrained, "backend_tokenizer"):
             raise ModelError(f"{type(pretrained).__name__} is not supported: use a tokenizer.json")
         self.pretrained = pretrained
