@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import httpx
 from huggingface_hub import snapshot_download
+from huggingface_hub.utils import httpx
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
