@@ -28,6 +28,10 @@ Feed = Callable[[bool], Sequence[Job[Any]] | None]
 Returns the jobs to start now, maybe none, or None once there will be no more."""
 
 
+class _ProgressBar(tqdm):
+    monitor_interval = 0  # Otherwise tqdm leaves a thread behind, even when it is disabled.
+
+
 class LLM(FrontDoor):
     """Generates and scores in batches. Calls from several threads take turns.
 
@@ -163,4 +167,6 @@ class LLM(FrontDoor):
 
 def _progress_bar(wanted: bool) -> tqdm:
     watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
-    return tqdm(total=0, unit="seq", leave=False, miniters=0, disable=not (wanted and watched))
+    return _ProgressBar(
+        total=0, unit="seq", leave=False, miniters=0, disable=not (wanted and watched)
+    )
