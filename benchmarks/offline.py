@@ -15,10 +15,10 @@ import time
 from pathlib import Path
 
 import numpy as np
+
 import rescoring
 import workloads
 from floor import floor_seconds
-
 from ramet import LLM, SamplingParams
 
 NAMES = ("rerank", "rollout_math", "rollout_context", "batch", "single")
@@ -40,7 +40,7 @@ def random_checkpoint(shape: str) -> Path:
 
 
 def run(llm: LLM, requests: list[workloads.Request]) -> tuple[float, list[rescoring.Sample]]:
-    """The time taken, and samples from the first request, which has the highest slots, to the last."""
+    """The time taken, and samples from the first request (the highest slots) to the last."""
     llm.reset_prefix_cache()
     prompts, labels = [request.prompt for request in requests], list(workloads.LABEL_TOKENS)
     scoring = requests[0].output_tokens == 0

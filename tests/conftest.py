@@ -6,10 +6,9 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Read when Triton is first imported.
 
-from support.models import save_tiny_model
-
 from ramet.kernels import launch
 from ramet.models.checkpoint import locate
+from support.models import save_tiny_model
 
 
 def pytest_runtest_setup(item):

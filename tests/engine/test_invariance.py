@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from support.models import random_tokens
 
 from ramet import LLM, SamplingParams
+from support.models import random_tokens
 
 SYSTEM, TASKS = random_tokens(0, 40), [random_tokens(1, 50), random_tokens(2, 70)]
 PROMPTS = [SYSTEM + task + random_tokens(3, extra) for task in TASKS for extra in (0, 0, 1, 9)]
@@ -68,6 +68,22 @@ def test_batch_order_chunks_cache_and_preemption(
     else:
         assert warm.cached_tokens > 2 * cold.cached_tokens
     assert (warm.held_slots, warm.free_slots + warm.cached_slots) == (0, slots)
+
+
+@pytest.mark.parametrize(
+    "fairness",
+    [
+        {"prefill_compute_share": 0.2, "max_parallel_prefills": 1},
+        {"prefill_compute_share": 0.75, "prefill_policy": "shortest-first"},
+        {"prefill_compute_share": "auto", "max_parallel_prefills": "auto"},
+        {"prefill_policy": "decode-aware", "max_parallel_prefills": 3, "decode_refill_target": 2},
+    ],
+    ids=str,
+)
+def test_fairness_settings(tiny_folder, alone, fairness):
+    options = {"max_num_batched_tokens": 48, "kv_cache_tokens": 400, "async_scheduling": True}
+    with start(tiny_folder, **options, **fairness) as llm:
+        assert_same(llm.generate(PROMPTS, PARAMS), alone)
 
 
 @pytest.mark.parametrize("step_tokens", [64, 4096])

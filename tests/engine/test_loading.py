@@ -6,11 +6,11 @@ import psutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support.models import edit_json, rope, save_tiny_model
 
 from ramet import LLM, SamplingParams
 from ramet.api.errors import EngineError, InvalidInputError, ModelError
 from ramet.runner.device import choose_dtype
+from support.models import edit_json, rope, save_tiny_model
 
 PARAMS = SamplingParams(max_tokens=2, temperature=0, detokenize=False)
 

@@ -5,9 +5,9 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from support.models import TINY_MODELS, Reference, edit_json, random_tokens, rope, save_tiny_model
 
 from ramet import LLM, SamplingParams
+from support.models import TINY_MODELS, Reference, edit_json, random_tokens, rope, save_tiny_model
 
 STEM = random_tokens(0, 90)
 PROMPTS = [STEM + random_tokens(1, 40), STEM + random_tokens(2, 3), STEM, random_tokens(3, 1)]

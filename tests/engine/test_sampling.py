@@ -7,9 +7,9 @@ import pytest
 import torch
 import transformers
 from scipy import stats
-from support.models import Reference, edit_json, random_tokens, save_tiny_model
 
 from ramet import LLM, SamplingParams
+from support.models import Reference, edit_json, random_tokens, save_tiny_model
 
 PROMPT = random_tokens(0, 12)
 

@@ -4,10 +4,10 @@ import gc
 
 import pytest
 import torch
-from support.models import random_tokens, save_tiny_model
 
 from ramet import LLM, SamplingParams
 from ramet.api.errors import ModelError
+from support.models import random_tokens, save_tiny_model
 
 pytestmark = pytest.mark.gpu
 

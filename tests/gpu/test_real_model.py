@@ -1,6 +1,6 @@
 import pytest
-import rescoring
 
+import rescoring
 from ramet import LLM, SamplingParams
 
 pytestmark = pytest.mark.gpu

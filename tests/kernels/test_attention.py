@@ -3,12 +3,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from support.kernels import assert_matches, each_dtype, normal
 
 from ramet.kernels.attention import attend, choose_tiling
 from ramet.kernels.attention_plain import PlainAttention
 from ramet.kernels.attention_work import AttentionWork, DeviceWorkList
 from ramet.kernels.work_list import Segments, SharedSpans, build_work_list
+from support.kernels import assert_matches, each_dtype, normal
 
 # Ten decodes under one span, six of them and a query that is cached under a second, a first
 # token, a chunk of a prompt and a long context.

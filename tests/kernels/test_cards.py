@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+
 from support.models import save_tiny_model
 
 SCRIPT = Path(__file__).with_name("compile_for_card.py")

@@ -1,6 +1,5 @@
 import pytest
 import torch
-from support.kernels import assert_matches, each_dtype, normal
 from torch.nn import functional
 
 from ramet.kernels import linear
@@ -8,6 +7,7 @@ from ramet.kernels.activation import swiglu, swiglu_plain
 from ramet.kernels.linear import Linear, Tile, fused_linear
 from ramet.kernels.norm import Norm, rms_norm, rms_norm_plain
 from ramet.kernels.rotary import Placement, rotate_and_store, rotate_and_store_plain
+from support.kernels import assert_matches, each_dtype, normal
 
 
 @each_dtype
@@ -48,29 +48,27 @@ def test_rotate_and_store(triton_device, dtype, heads, kv_heads, dim, normed):
 
 
 def products(rows, inputs, outputs, dtype, device, biased):
-    """The inputs of a product, and its float32 results: normed, gated, and added to a residual."""
-    x, weight = normal(rows, inputs, dtype=dtype), normal(outputs, inputs, seed=1) / inputs**0.5
-    weight, scale = weight.to(dtype), 1 + normal(inputs, dtype=dtype, seed=2) / 4
+    """The inputs of a product, and its float32 results: plain, gated, and added to a residual."""
+    x = normal(rows, inputs, dtype=dtype)
+    weight = (normal(outputs, inputs, seed=1) / inputs**0.5).to(dtype)
     bias = normal(outputs, dtype=dtype, seed=3) * biased
     residual = normal(rows, outputs, dtype=dtype, seed=4)
-    normed = rms_norm_plain(x.float(), Norm(scale.float(), 1e-6))
-    normed = functional.linear(normed, weight.float(), bias.float())
-    added = residual + functional.linear(x.float(), weight.float(), bias.float())
+    product = functional.linear(x.float(), weight.float(), bias.float())
     layer = Linear(weight.to(device), bias.to(device) if biased else None)
-    given = x.to(device), Norm(scale.to(device), 1e-6), layer, residual.to(device)
-    return given, (normed, swiglu_plain(normed), added)
+    given = x.to(device), layer, residual.to(device)
+    return given, (product, swiglu_plain(product), residual + product)
 
 
 @each_dtype
 @pytest.mark.parametrize("lanes", [1, 4])
 @pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 128, 64), (19, 144, 72)])
 def test_fused_linear(triton_device, dtype, lanes, rows, inputs, outputs):
-    (x, norm, layer, residual), expected = products(
+    (x, layer, residual), expected = products(
         rows, inputs, outputs, dtype, triton_device, biased=rows > 1
     )
     tile = Tile(rows=16, outputs=32, inputs=32, lanes=lanes, stages=3)
-    assert_matches(fused_linear(x, layer, tile, norm=norm), expected[0])
-    assert_matches(fused_linear(x, layer, tile, norm=norm, gate=True), expected[1])
+    assert_matches(fused_linear(x, layer, tile), expected[0])
+    assert_matches(fused_linear(x, layer, tile, gate=True), expected[1])
     assert_matches(fused_linear(x, layer, tile, residual=residual), expected[2])
 
 
@@ -78,12 +76,10 @@ def test_fused_linear(triton_device, dtype, lanes, rows, inputs, outputs):
 @pytest.mark.parametrize("rows", [1, 16, 24, 64, 200, 2500])
 @pytest.mark.parametrize(("inputs", "outputs"), [(576, 960), (1024, 6144), (4096, 4096)])
 def test_products_with_the_tiles_that_the_engine_picks(triton_device, rows, inputs, outputs):
-    (x, norm, layer, residual), expected = products(
+    (x, layer, residual), expected = products(
         rows, inputs, outputs, torch.bfloat16, triton_device, biased=inputs == 576
     )
-    assert_matches(linear.normed_linear(x, norm, layer), expected[0])
-    # The gate multiplies two rounded values.
-    gated = linear.normed_swiglu(x, norm, layer).cpu().float()
-    torch.testing.assert_close(gated, expected[1], atol=0.1, rtol=0.03)
-    linear.add_linear(residual, x, layer)
+    assert_matches(linear.project(x, layer), expected[0])
+    assert_matches(linear.project_gated(x, layer), expected[1])
+    linear.add_projection(residual, x, layer)
     assert_matches(residual, expected[2])

@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 import torch
-from support.kernels import normal, row_states
 
 from ramet.kernels.penalties import penalise, penalise_plain
 from ramet.kernels.row_state import GENERATED, host_view
@@ -13,6 +12,7 @@ from ramet.kernels.step_inputs import (
     scatter_runs_plain,
 )
 from ramet.kernels.truncation import truncate, truncate_plain
+from support.kernels import normal, row_states
 
 ROWS = torch.tensor([5, 0, 3, 1, 7, 2, 6, 4], dtype=torch.int32)
 each_vocabulary = pytest.mark.parametrize(

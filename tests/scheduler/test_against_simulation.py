@@ -3,10 +3,10 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from support.simulation import Simulation, logprob, next_token
 
 from ramet.api.messages import EngineRequest, Finish
 from ramet.api.sampling import SamplingParams
+from support.simulation import Simulation, logprob, next_token
 
 
 def random_request(rng, request_id, earlier, slots):
@@ -53,7 +53,14 @@ def play(seed):
     rng = random.Random(seed)
     slots, rows = rng.choice([8, 24, 40, 64]), rng.choice([1, 3, 8])
     simulation = Simulation(
-        slots, rows, rows + rng.choice([0, 3, 30]), rng.random() < 0.7, sharing=rng.random() < 0.9
+        slots,
+        rows,
+        rows + rng.choice([0, 3, 30]),
+        overlap=rng.random() < 0.7,
+        sharing=rng.random() < 0.9,
+        prefill_compute_share=rng.choice([None, None, 0.01, 0.5, "auto"]),
+        max_parallel_prefills=rng.choice([None, None, 1, "auto"]),
+        prefill_policy=rng.choice(["round-robin", "decode-aware", "shortest-first"]),
     )
     requests, prompts, aborted = [], [], set()
     for _ in range(50):
@@ -78,6 +85,7 @@ def play(seed):
             assert got == (tokens, scores, finish)
     stats = simulation.scheduler.stats()
     assert stats.held_slots == stats.running_requests == stats.waiting_requests == 0
+    assert simulation.scheduler.fairness().local_prefill_backlog_tokens == 0
     simulation.reset_prefix_cache()
     assert simulation.scheduler.stats().free_slots == slots
     return Counter(

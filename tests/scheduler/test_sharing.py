@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 import torch
-from support.simulation import Simulation
 
 from ramet.api.messages import EngineRequest
 from ramet.api.sampling import SamplingParams
 from ramet.kernels.attention import choose_tiling
 from ramet.kernels.work_list import build_work_list
+from support.simulation import Simulation
 
 
 def add(simulation, request_id, prompt, max_tokens=1, **fields):

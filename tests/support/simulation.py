@@ -9,12 +9,13 @@ from collections import defaultdict
 
 import numpy as np
 
+from ramet.api.fairness import FairnessOptions
 from ramet.api.messages import EngineLimits
 from ramet.kernels.work_list import WHOLE, Tiling, build_work_list
 from ramet.scheduler.core import Scheduler
 from ramet.scheduler.plan import NEWEST, Picked, StepResult
 
-SMALL_TILING = Tiling(4, 2, max_shared_queries=12, target_items=5, piece_multiple=2)
+SMALL_TILING = Tiling(4, 2, max_shared_queries=12, target_items=2, piece_multiple=2, long_piece=8)
 
 
 def next_token(context, sample_index):
@@ -26,16 +27,23 @@ def logprob(context, token):
 
 
 class Simulation:
-    def __init__(self, slots, rows, step_tokens, overlap, tiling=SMALL_TILING, sharing=True):
+    def __init__(
+        self, slots, rows, step_tokens, overlap, tiling=SMALL_TILING, sharing=True, **fairness
+    ):
         self.limits = EngineLimits(2, slots, slots, 0, ())
         self.scheduler = Scheduler(
-            self.limits, tiling, max_rows=rows, max_step_tokens=step_tokens, share_prefixes=sharing
+            self.limits,
+            tiling,
+            max_rows=rows,
+            max_step_tokens=step_tokens,
+            share_prefixes=sharing,
+            fairness=FairnessOptions(**fairness),
         )
         self.tiling, self.rows, self.step_tokens, self.overlap = tiling, rows, step_tokens, overlap
         self.cache, self.table, self.contexts, self.sample_index = {}, {}, {}, {}
         self.in_flight = None
         self.tokens, self.scores, self.finishes = defaultdict(list), defaultdict(list), {}
-        self.epoch, self.epoch_of_row = 0, {}
+        self.epoch, self.epoch_of_admission = 0, {}
         self.spans_seen = 0
 
     def reset_prefix_cache(self):
@@ -44,6 +52,8 @@ class Simulation:
 
     def step(self):
         plan = self.scheduler.plan()
+        for admission in self.scheduler.rows.admission:
+            self.epoch_of_admission.setdefault(admission, self.epoch)
         assert plan or self.in_flight or not self.scheduler.busy, "an empty step loop"
         due = plan and (plan, self.run(plan))
         if self.overlap:
@@ -58,7 +68,6 @@ class Simulation:
         writes, slots = plan.slot_writes, iter(plan.slot_writes.slots)
         for row, start, count in zip(writes.rows, writes.starts, writes.counts, strict=True):
             if start == 0:
-                self.epoch_of_row[row] = self.epoch
                 self.contexts[row] = self.scheduler.rows.sequences[row].tokens.tolist()
             for position in range(start, start + count):
                 self.table[row, position] = next(slots)
@@ -91,11 +100,13 @@ class Simulation:
         return StepResult(
             picked(reads, plan.draws.reads, drawn) if drawn else None,
             probes and picked(reads, probes.reads, probes.token_ids),
+            seconds=0.005 + 0.001 * len(plan.token_ids),
         )
 
     def entry(self, row, position):
         salt = self.scheduler.rows.sequences[row].request.cache_salt
-        return self.epoch_of_row[row], salt, self.contexts[row][: position + 1]
+        epoch = self.epoch_of_admission[self.scheduler.rows.admission[row]]
+        return epoch, salt, self.contexts[row][: position + 1]
 
     def check_attention(self, plan, queries):
         work = build_work_list(plan.segments, plan.spans, self.tiling)

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
 
+from ramet.api.fairness import FairnessOptions
 from ramet.api.settings import Settings
 
 Location = Annotated[
@@ -14,7 +15,7 @@ Location = Annotated[
 ]
 
 
-class EngineOptions(Settings):
+class ModelOptions(Settings):
     model: Location
     """A Hugging Face Hub id or a folder."""
 
@@ -38,7 +39,8 @@ class EngineOptions(Settings):
     """The most sequences that run at once. Default: 1,024 on a GPU of 64 GiB or more, else 256."""
 
     max_num_batched_tokens: PositiveInt | None = None
-    """The most tokens in one step. Default: 8,192 on a GPU and 1,024 on a CPU."""
+    """The most tokens in one step. Default: 8,192 on a GPU and 1,024 on a CPU, or a quarter of
+    that with a prefill_compute_share."""
 
     gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] | None = None
     """This engine's share of the whole card. Default: 0.9, or what is free if that is less."""
@@ -61,3 +63,7 @@ class EngineOptions(Settings):
 
     max_logprobs: NonNegativeInt = 20
     """The most alternatives that `logprobs` and `prompt_logprobs` may ask for."""
+
+
+class EngineOptions(FairnessOptions, ModelOptions):
+    """Fields are listed from the last base to the first."""

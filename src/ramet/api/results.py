@@ -47,10 +47,13 @@ class RequestOutput:
 
 @dataclass(slots=True)
 class CompletionDelta(CompletionOutput):
-    """What a streamed sample has gained since its last delta."""
+    """What a streamed sample has gained since its last delta.
+
+    In a job with several prompts, `index` counts on through the samples of each in turn.
+    """
 
     request: RequestOutput | None
-    """The prompt's whole result, in the stream's last delta only."""
+    """The prompt's whole result, in that prompt's last delta only."""
 
 
 @dataclass(slots=True)

@@ -15,6 +15,9 @@ class Stats:
     cached_tokens: int = 0
     """Prompt tokens that did not run, because another request had computed them."""
     preemptions: int = 0
+    prefill_seconds: float = 0.0
+    """Device time. In a mixed step it is the step's time less that of its decodes alone."""
+    decode_seconds: float = 0.0
 
     running_requests: int = 0
     waiting_requests: int = 0

@@ -1,20 +1,25 @@
 """One engine: a scheduler and a runner, a step at a time."""
 
 from ramet.api.errors import EngineError
-from ramet.api.messages import StepInput, StepOutput
+from ramet.api.fairness import FairnessStatus, PrefillShare
+from ramet.api.messages import EngineRequest, StepInput, StepOutput
 from ramet.api.options import EngineOptions
 from ramet.api.stats import Stats
-from ramet.engine.warm_up import warm_up_rounds
+from ramet.engine.warm_up import calibration_rounds, warm_up_rounds
 from ramet.models.checkpoint import locate, weight_files
 from ramet.models.spec import read_spec
 from ramet.runner.core import Runner
 from ramet.runner.readout import PendingResult
+from ramet.scheduler.compute_share import ComputeShare
 from ramet.scheduler.core import Scheduler
 from ramet.scheduler.plan import Plan
 
 
 class Engine:
     """To be called from one thread at a time."""
+
+    _scheduler: Scheduler
+    _in_flight: tuple[Plan, PendingResult] | None
 
     def __init__(self, options: EngineOptions) -> None:
         self._options = options
@@ -26,6 +31,7 @@ class Engine:
         overlap = options.async_scheduling
         self._overlap = self._runner.on_gpu if overlap is None else overlap
         self._closed = False
+        self._compute = ComputeShare(options)
         self._start_afresh(Stats())
         if self._runner.on_gpu:
             self._warm_up()
@@ -65,6 +71,13 @@ class Engine:
     def stats(self) -> Stats:
         return self._scheduler.stats()
 
+    def prefill_fairness(self) -> FairnessStatus:
+        return self._scheduler.fairness()
+
+    def set_prefill_fairness(self, settings: PrefillShare) -> FairnessStatus:
+        self._compute.configure(settings)
+        return self.prefill_fairness()
+
     def close(self) -> None:
         if not self._closed:
             self._closed = True
@@ -72,19 +85,28 @@ class Engine:
             self._start_afresh(self.stats())
 
     def _start_afresh(self, totals: Stats) -> None:
-        self._in_flight: tuple[Plan, PendingResult] | None = None
+        self._in_flight = None
         self._scheduler = Scheduler(
             self.limits,
             self._runner.tiling,
             max_rows=self._runner.sizes.rows,
             max_step_tokens=self._runner.sizes.step_tokens,
             share_prefixes=self._options.enable_prefix_caching,
+            fairness=self._options,
+            compute=self._compute,
             totals=totals,
         )
 
     def _warm_up(self) -> None:
-        for request in warm_up_rounds(self.limits.max_model_len):
+        self._run_in_turn(warm_up_rounds(self.limits.max_model_len))
+        self._compute = ComputeShare(self._options)  # Without the compiler's time in it.
+        self._start_afresh(Stats())
+        if self._options.prefill_compute_share:
+            self._run_in_turn(calibration_rounds(self.limits.max_model_len))
+            self._start_afresh(Stats())
+
+    def _run_in_turn(self, requests: list[EngineRequest]) -> None:
+        for request in requests:
             self.step(StepInput([request]))
             while self.busy:
                 self.step(StepInput())
-        self._start_afresh(Stats())

@@ -39,7 +39,7 @@ def _swiglu_kernel(x_ptr, out_ptr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVE
     row = (tl.program_id(0) // blocks).to(tl.int64)
     columns = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
-    await_previous(OVERLAP)
+    await_previous(OVERLAP, BRIEF=True)
     gate = tl.load(x_ptr + row * 2 * WIDTH + columns, inside).to(tl.float32)
     up = tl.load(x_ptr + (row * 2 + 1) * WIDTH + columns, inside).to(tl.float32)
     tl.store(out_ptr + row * WIDTH + columns, gated(gate, up), inside)

@@ -41,7 +41,7 @@ def choose_tile(device: torch.device, head_dim: int, dtype: torch.dtype) -> Atte
     head_bytes = triton.next_power_of_2(head_dim) * dtype.itemsize
     if head_bytes > 256:
         return AttentionTile(rows=32, keys=16 if head_bytes > 512 else 32, stages=2)
-    return AttentionTile(rows=64, keys=64, stages=3 if launch.is_hopper_or_later(device) else 2)
+    return AttentionTile(rows=64, keys=64, stages=5 if launch.is_hopper_or_later(device) else 2)
 
 
 def choose_tiling(like: Tensor, heads: int, kv_heads: int, head_dim: int) -> Tiling:
@@ -53,8 +53,9 @@ def choose_tiling(like: Tensor, heads: int, kv_heads: int, head_dim: int) -> Til
         tile_queries=tile.rows // (heads // kv_heads),
         min_shared_length=tile.keys,
         max_shared_queries=4096,
-        target_items=triton.cdiv(4 * launch.multiprocessors(like.device), kv_heads),
+        target_items=triton.cdiv(2 * launch.multiprocessors(like.device), kv_heads),
         piece_multiple=tile.keys,
+        long_piece=2048,
     )
 
 
@@ -74,7 +75,7 @@ def attend(
     overlap = launch.overlap_options(queries.device)
     out = torch.empty_like(queries)
     # Programs take items in turn, so any grid is right. This one has room for a usual step.
-    programs = min((count + count // 4 + tiling.target_items) * kv_heads, MAX_PROGRAMS)
+    programs = min((count + count // 4 + 2 * tiling.target_items) * kv_heads, MAX_PROGRAMS)
     _attention_kernel[(programs,)](
         queries, cache, out, work.part_values, work.part_weights,
         lists.sizes, lists.items, lists.first_parts, work.positions, work.slot_table,
@@ -133,6 +134,8 @@ def _attend_item(
     if WINDOW:
         start = tl.maximum(start, tl.min(positions) + 1 - WINDOW)
     limits = tl.minimum(positions + 1, end)[:, None]
+    in_view_of_all = tl.min(limits)
+    head_ptr = cache_ptr + kv_head * (2 * DIM)
     cells = (query.to(tl.int64) * (KV_HEADS * GROUP) + head)[:, None] * DIM + dims
     inside = is_real[:, None] & (dims < DIM)
     await_previous(OVERLAP)
@@ -143,16 +146,18 @@ def _attend_item(
     total = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
     for block in range(start, end, BLOCK_N):
         keys = block + tl.arange(0, BLOCK_N)
-        slots = tl.load(slots_ptr + keys, keys < end, 0).to(tl.int64)
-        entries = cache_ptr + (slots[:, None] * KV_HEADS + kv_head) * (2 * DIM) + dims
-        is_entry = (keys < end)[:, None] & (dims < DIM)
-        k = tl.load(entries, is_entry, 0.0)
-        v = tl.load(entries + DIM, is_entry, 0.0)
+        # Past the end it reads the last slot again: cheaper than a mask, and never a stale NaN.
+        slots = tl.load(slots_ptr + tl.minimum(keys, end - 1)).to(tl.uint32).to(tl.int64)
+        entries = head_ptr + slots[:, None] * (KV_HEADS * 2 * DIM) + dims
+        if BLOCK_D == DIM:
+            k, v = tl.load(entries), tl.load(entries + DIM)
+        else:
+            k, v = tl.load(entries, dims < DIM, 0.0), tl.load(entries + DIM, dims < DIM, 0.0)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
-        in_view = keys[None, :] < limits
         if WINDOW:
-            in_view &= keys[None, :] > positions[:, None] - WINDOW
-        scores = tl.where(in_view, scores, -float("inf"))
+            scores = tl.where(keys[None, :] > positions[:, None] - WINDOW, scores, -float("inf"))
+        if block + BLOCK_N > in_view_of_all:
+            scores = tl.where(keys[None, :] < limits, scores, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
         weights = tl.exp2(scores * scale - new_peak[:, None])
         fade = tl.exp2(peak - new_peak)
@@ -180,7 +185,7 @@ def _merge_kernel(
     for index in range(tl.program_id(0), tl.load(sizes_ptr + 1) * HEADS, tl.num_programs(0)):
         merge, head = merges_ptr + index // HEADS * _MERGE_FIELDS, index % HEADS
         query, first, count = tl.load(merge), tl.load(merge + 1), tl.load(merge + 2)
-        await_previous(OVERLAP)
+        await_previous(OVERLAP, BRIEF=True)
         peak, mass = tl.full((), _MASKED, tl.float32), tl.zeros((), tl.float32)
         total = tl.zeros((BLOCK_D,), tl.float32)
         for block in range(0, count, BLOCK_P):
@@ -198,4 +203,4 @@ def _merge_kernel(
             out_ptr + (query.to(tl.int64) * HEADS + head) * DIM + dims, total / mass, dims < DIM
         )
     # The next kernel waits only for this one, so this one must wait even if it has no work.
-    await_previous(OVERLAP)
+    await_previous(OVERLAP, BRIEF=True)

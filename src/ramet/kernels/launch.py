@@ -34,11 +34,14 @@ def overlap_options(device: torch.device) -> dict[str, Any]:
 
 
 @triton.jit
-def await_previous(OVERLAP: tl.constexpr):
-    """With OVERLAP a kernel starts while the one before it still runs, which hides its launch.
+def await_previous(OVERLAP: tl.constexpr, BRIEF: tl.constexpr = False):
+    """With OVERLAP a kernel starts while those before it still run, which hides its launch.
 
-    Before this call it may only read weights and the step's inputs, and may write nothing.
+    Before this call it may only read weights and the step's inputs, and may write nothing. A BRIEF
+    kernel lets the next one start at once, so that it can fetch its weights meanwhile.
     """
     if OVERLAP:
+        if BRIEF:
+            gdc_launch_dependents()
         gdc_wait()
         gdc_launch_dependents()

@@ -1,12 +1,11 @@
-"""A layer's matrix products, with the norm before them and the activation or residual after.
+"""A layer's matrix products, with the activation or the residual that follows them.
 
-Many rows go to cuBLAS. With few rows the launches cost more than the arithmetic, so one Triton
-kernel does it all.
+cuBLAS does most. A Triton kernel takes those that it measures faster: with few rows, where it
+fetches its weights while the kernel before it still runs, and where it saves a pass over memory.
 """
 
 from dataclasses import dataclass
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -15,7 +14,6 @@ from torch.nn import functional
 from ramet.kernels import launch
 from ramet.kernels.activation import gated, swiglu
 from ramet.kernels.launch import await_previous
-from ramet.kernels.norm import Norm, rms_norm
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,21 +33,21 @@ class Tile:
     prefetch: int = 2048  # Bytes of each weight row to fetch while the kernel before still runs.
 
 
-def normed_linear(x: Tensor, norm: Norm, linear: Linear) -> Tensor:
-    if tile := _choose_tile(x, linear):
-        return fused_linear(x, linear, tile, norm=norm)
-    return functional.linear(rms_norm(x, norm), linear.weight, linear.bias)
+def project(x: Tensor, linear: Linear) -> Tensor:
+    if tile := _choose_tile(x, linear, gate=False):
+        return fused_linear(x, linear, tile)
+    return functional.linear(x, linear.weight, linear.bias)
 
 
-def normed_swiglu(x: Tensor, norm: Norm, gate_and_up: Linear) -> Tensor:
-    if tile := _choose_tile(x, gate_and_up):
-        return fused_linear(x, gate_and_up, tile, norm=norm, gate=True)
-    return swiglu(functional.linear(rms_norm(x, norm), gate_and_up.weight, gate_and_up.bias))
+def project_gated(x: Tensor, gate_and_up: Linear) -> Tensor:
+    if tile := _choose_tile(x, gate_and_up, gate=True):
+        return fused_linear(x, gate_and_up, tile, gate=True)
+    return swiglu(functional.linear(x, gate_and_up.weight, gate_and_up.bias))
 
 
-def add_linear(residual: Tensor, x: Tensor, linear: Linear) -> None:
+def add_projection(residual: Tensor, x: Tensor, linear: Linear) -> None:
     """Add the product to `residual` in place."""
-    if tile := _choose_tile(x, linear):
+    if tile := _choose_tile(x, linear, gate=False):
         fused_linear(x, linear, tile, residual=residual)
         return
     residual.addmm_(x, linear.weight.T)
@@ -57,11 +55,18 @@ def add_linear(residual: Tensor, x: Tensor, linear: Linear) -> None:
         residual += linear.bias
 
 
-def _choose_tile(x: Tensor, linear: Linear) -> Tile | None:
-    # The kernel divides by the norm after the product, which needs more range than float16 has.
-    if not launch.is_hopper_or_later(x.device) or x.dtype != torch.bfloat16 or len(x) > 16:
+def _choose_tile(x: Tensor, linear: Linear, *, gate: bool) -> Tile | None:
+    if not launch.is_hopper_or_later(x.device) or x.dtype.itemsize != 2:
         return None
-    return Tile(rows=16, outputs=16, inputs=64, lanes=4, stages=4)
+    rows, (outputs, inputs) = len(x), linear.weight.shape
+    if rows > 64:
+        wide = gate and inputs <= 1024 and rows >= 1024
+        return Tile(128, 128, 64, lanes=1, stages=3, warps=8, prefetch=0) if wide else None
+    if outputs <= 2048 and rows <= 32:
+        return Tile(16, 16, 128, lanes=4, stages=5, prefetch=8192)
+    if rows <= 16:
+        return Tile(16, 32, 64, lanes=4, stages=5)
+    return Tile(64, 64, 128, lanes=1, stages=4) if gate else None
 
 
 def fused_linear(
@@ -69,7 +74,6 @@ def fused_linear(
     linear: Linear,
     tile: Tile,
     *,
-    norm: Norm | None = None,
     gate: bool = False,
     residual: Tensor | None = None,
 ) -> Tensor:
@@ -78,7 +82,7 @@ def fused_linear(
     out = x.new_empty(rows, outputs) if residual is None else residual
     programs = triton.cdiv(rows, tile.rows) * triton.cdiv(len(linear.weight), tile.outputs)
     _linear_kernel[(programs,)](
-        x, linear.weight, linear.bias, norm and norm.weight, out, rows, norm.epsilon if norm else 0.0,
+        x, linear.weight, linear.bias, out, rows,
         inputs, outputs, gate, residual is not None,
         tile.rows, tile.outputs, tile.inputs, tile.lanes, tile.stages, tile.prefetch,
         num_warps=tile.warps, **launch.overlap_options(x.device),
@@ -88,7 +92,7 @@ def fused_linear(
 
 @triton.jit(do_not_specialize=["rows"])
 def _linear_kernel(
-    x_ptr, weight_ptr, bias_ptr, norm_ptr, out_ptr, rows, epsilon,
+    x_ptr, weight_ptr, bias_ptr, out_ptr, rows,
     INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, GATE: tl.constexpr, ADD: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, LANES: tl.constexpr,
     STAGES: tl.constexpr, PREFETCH: tl.constexpr, OVERLAP: tl.constexpr,
@@ -117,27 +121,19 @@ def _linear_kernel(
         weight_k = lane + tl.arange(0, BLOCK_K)[None, :, None]
         x_rows, weight_rows = m[None, :, None], weight_rows[None, None, :]
         total = tl.zeros((LANES, BLOCK_M, BLOCK_N), tl.float32)
-        squares = tl.zeros((LANES, BLOCK_M), tl.float32)
     else:
         x_k, weight_k = tl.arange(0, BLOCK_K)[None, :], tl.arange(0, BLOCK_K)[:, None]
         x_rows, weight_rows = m[:, None], weight_rows[None, :]
         total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-        squares = tl.zeros((BLOCK_M,), tl.float32)
     EVEN: tl.constexpr = INPUTS % (LANES * BLOCK_K) == 0
     for k in tl.range(0, INPUTS, LANES * BLOCK_K, num_stages=STAGES):
         x_inside = EVEN | (k + x_k < INPUTS)
         x = tl.load(x_ptr + x_rows * INPUTS + k + x_k, (x_rows < rows) & x_inside, 0.0)
         weight = tl.load(weight_rows + k + weight_k, EVEN | (k + weight_k < INPUTS), 0.0)
-        if norm_ptr is not None:
-            wide = x.to(tl.float32)
-            squares += tl.sum(wide * wide, -1)
-            x *= tl.load(norm_ptr + k + x_k, x_inside, 0.0)
         total = tl.dot(x, weight, total, input_precision="ieee")
     if LANES > 1:
-        total, squares = tl.sum(total, 0), tl.sum(squares, 0)
+        total = tl.sum(total, 0)
 
-    if norm_ptr is not None:
-        total *= tl.rsqrt(squares / INPUTS + epsilon)[:, None]
     if bias_ptr is not None:
         total += tl.load(bias_ptr + n).to(tl.float32)[None, :]
     if GATE:

@@ -45,6 +45,6 @@ def _rms_norm_kernel(
     inside = columns < WIDTH
     cells = tl.program_id(0).to(tl.int64) * WIDTH + columns
     weight = tl.load(weight_ptr + columns, inside).to(tl.float32)
-    await_previous(OVERLAP)
+    await_previous(OVERLAP, BRIEF=True)
     x = tl.load(x_ptr + cells, inside, 0.0).to(tl.float32)
     tl.store(out_ptr + cells, x * tl.rsqrt(tl.sum(x * x) / WIDTH + epsilon) * weight, inside)

@@ -107,7 +107,7 @@ def _rotary_kernel(
     cos, sin = _load_halves(rotation, dims, dims < HALF, HALF)
     is_query = (heads < HEADS) & (dims < HALF)
     is_stored = (kv_heads < KV_HEADS) & (dims < HALF) & (slot >= 0)
-    await_previous(OVERLAP)
+    await_previous(OVERLAP, BRIEF=True)
 
     source = qkv_ptr + token * ((HEADS + 2 * KV_HEADS) * DIM)
     q_low, q_high = _load_halves(source + heads * DIM, dims, is_query, HALF)

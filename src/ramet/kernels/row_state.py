@@ -34,7 +34,7 @@ def host_view(states: Tensor) -> NDArray[np.void]:
 
 @triton.constexpr_function
 def _word(name):
-    return ROW_STATE.fields[name][1] // 4
+    return ROW_STATE.fields[name][1] // 4  # type: ignore[index]
 
 
 _FIELDS = tl.constexpr(FIELDS)

@@ -28,14 +28,24 @@ class Tiling:
     max_shared_queries: int  # Summed over a step's shared spans. This bounds the scratch.
     target_items: int  # Long ranges are cut until there are about this many items.
     piece_multiple: int  # Cuts fall on multiples of this many positions into a range.
+    long_piece: int = 2**31  # Longer pieces than this are worth up to `max_cuts` cuts.
+
+    @property
+    def max_cuts(self) -> int:
+        return 8 * self.target_items
+
+    def piece_length(self, total: int) -> int:
+        """Few items keep merging cheap; many make the device's last round of them short."""
+        length = min(total // self.target_items, max(self.long_piece, total // self.max_cuts))
+        return _round_up(length + 1, self.piece_multiple)
 
     @property
     def max_parts(self) -> int:
-        return 2 * (self.max_shared_queries + self.target_items * self.tile_queries)
+        return 2 * (self.max_shared_queries + self.max_cuts * self.tile_queries)
 
     def max_items(self, queries: int, segments: int) -> int:
         own = segments + queries // self.tile_queries
-        return own + self.max_shared_queries + self.target_items
+        return own + self.max_shared_queries + self.max_cuts
 
 
 @dataclass(slots=True)
@@ -58,6 +68,12 @@ class SharedSpans:
     highs: Ints
     starts: Ints
     ends: Ints
+
+    def reads_saved(self, tiling: Tiling) -> int:
+        """In slots, if each segment has one query."""
+        segments = self.highs - self.lows
+        tiles = _ceil_div(segments, tiling.tile_queries)
+        return int((segments - tiles) @ (self.ends - self.starts))
 
 
 @dataclass(slots=True)
@@ -87,7 +103,7 @@ def build_work_list(
     span, span_offset, span_count = _tiles(bounds[spans.highs] - bounds[spans.lows], size)
 
     total = int((own_end - own_start).sum() + span_lengths[span].sum())
-    longest = _round_up(_ceil_div(max(total, 1), tiling.target_items), tiling.piece_multiple)
+    longest = tiling.piece_length(total)
     own_pieces = np.maximum(_ceil_div(own_end - own_start, longest), 1)
     span_pieces = _ceil_div(span_lengths, longest)
 

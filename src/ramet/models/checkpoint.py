@@ -10,11 +10,19 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.utils import httpx
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
+from tqdm import tqdm
 
 from ramet.api.errors import ModelError
 
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 WEIGHT_INDEX = "model.safetensors.index.json"
+
+
+class _BarIfSlow(tqdm):
+    """A model that is cached already shows no download bar."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **(options | {"delay": 1.0, "leave": False, "disable": None}))
 
 
 def locate(name: str, revision: str | None = None, *, weights: bool = True) -> Path:
@@ -27,7 +35,11 @@ def locate(name: str, revision: str | None = None, *, weights: bool = True) -> P
     patterns = [*SMALL_FILES, "model*.safetensors"] if weights else SMALL_FILES
     try:
         folder = snapshot_download(
-            name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]
+            name,
+            revision=revision,
+            allow_patterns=patterns,
+            ignore_patterns=["*/*"],
+            tqdm_class=_BarIfSlow,
         )
     except (OSError, ValueError, httpx.HTTPError) as error:
         cause = " ".join(str(error).split())

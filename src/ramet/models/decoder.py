@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ramet.kernels.attention import Attend
-from ramet.kernels.linear import add_linear, normed_linear, normed_swiglu
+from ramet.kernels.linear import add_projection, project, project_gated
 from ramet.kernels.norm import rms_norm
 from ramet.kernels.rotary import Placement, rotate_and_store
 from ramet.models.spec import ModelSpec
@@ -30,7 +30,7 @@ class Decoder:
         """Store every layer's keys and values, and leave the last layer's inputs."""
         residual.copy_(self._weights.embedding.index_select(0, token_ids))
         for index, layer in enumerate(self._weights.layers):
-            qkv = normed_linear(residual, layer.attention_norm, layer.qkv)
+            qkv = project(rms_norm(residual, layer.attention_norm), layer.qkv)
             rotate_and_store(qkv, layer.head_norms, placement, self._cache[index], queries)
             if index < self._spec.layers - 1:
                 self._finish_layer(index, residual, queries, attend)
@@ -51,5 +51,6 @@ class Decoder:
     def _finish_layer(self, index: int, residual: Tensor, queries: Tensor, attend: Attend) -> None:
         layer = self._weights.layers[index]
         attended = attend(queries, self._cache[index], self._spec.windows[index])
-        add_linear(residual, attended.flatten(1), layer.attention_output)
-        add_linear(residual, normed_swiglu(residual, layer.mlp_norm, layer.gate_and_up), layer.down)
+        add_projection(residual, attended.flatten(1), layer.attention_output)
+        hidden = project_gated(rms_norm(residual, layer.mlp_norm), layer.gate_and_up)
+        add_projection(residual, hidden, layer.down)

@@ -1,6 +1,6 @@
 """Owns a model on one device, and runs plans on it."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -14,7 +14,7 @@ from ramet.models.decoder import Decoder
 from ramet.models.spec import ModelSpec
 from ramet.models.weights import Weights
 from ramet.runner import memory_plan
-from ramet.runner.device import Queue, choose_device, choose_dtype
+from ramet.runner.device import Mark, Queue, choose_device, choose_dtype
 from ramet.runner.forward import Forward
 from ramet.runner.graphs import graph_sizes
 from ramet.runner.readout import PendingResult, Readout
@@ -22,6 +22,14 @@ from ramet.runner.region import Region
 from ramet.runner.row_settings import RowSettings
 from ramet.runner.step_state import StepState
 from ramet.scheduler.plan import Plan
+
+
+@dataclass(frozen=True, slots=True)
+class Launched:
+    """A forward pass that the device has been given."""
+
+    started: Mark
+    states: Tensor  # [reads, hidden], valid until the next pass.
 
 
 class Runner:
@@ -73,15 +81,17 @@ class Runner:
         if graphs:
             self._forward.capture(graphs)
 
-    def forward(self, plan: Plan) -> Tensor:
-        """Start the model on a plan. Returns the final states of its reads, for `sample`."""
+    def forward(self, plan: Plan) -> Launched:
         with self._queue.active():
+            started = self._queue.mark()
             self._state.send(plan, self._settings.admit(plan.admissions))
-            return self._forward(len(plan.token_ids), int(plan.read_counts.sum()))
+            return Launched(
+                started, self._forward(len(plan.token_ids), int(plan.read_counts.sum()))
+            )
 
-    def sample(self, plan: Plan, states: Tensor) -> PendingResult:
+    def sample(self, plan: Plan, launched: Launched) -> PendingResult:
         with self._queue.active():
-            return self._readout(states, plan.draws, plan.probes)
+            return self._readout(launched.states, plan.draws, plan.probes, launched.started)
 
     def drain(self) -> None:
         self._queue.drain()

@@ -1,14 +1,17 @@
 """Chooses the device and the precision, and moves arrays between it and the host."""
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from ramet.api.errors import InvalidInputError, ModelError
+
+Mark = torch.cuda.Event | float
 
 DTYPES = {
     "bfloat16": torch.bfloat16,
@@ -71,9 +74,20 @@ class Queue:
         """The result is valid once a later `mark` has been reached."""
         return tensor.to("cpu", non_blocking=True)
 
-    def mark(self) -> torch.cuda.Event | None:
-        return self._stream.record_event() if self._stream else None
+    def mark(self) -> Mark:
+        """The moment at which the device gets through all the work given to it so far."""
+        if self._stream is None:
+            return time.perf_counter()
+        return self._stream.record_event(torch.cuda.Event(enable_timing=True))
 
     def drain(self) -> None:
         if self._stream:
             self._stream.synchronize()
+
+
+def wait_and_time(start: Mark, end: Mark) -> float:
+    """Seconds between two marks of one queue, once the second has been reached."""
+    if isinstance(start, float) or isinstance(end, float):
+        return cast(float, end) - cast(float, start)
+    end.synchronize()
+    return float(start.elapsed_time(end)) / 1000

@@ -2,6 +2,7 @@
 
 import bisect
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -15,7 +16,7 @@ def graph_sizes(largest: int) -> list[int]:
 
 
 class Graphs:
-    def __init__(self, run: Callable[[int], None], sizes: list[int], pool: tuple[int, int]) -> None:
+    def __init__(self, run: Callable[[int], None], sizes: list[int], pool: Any) -> None:
         """Capture on the current stream. `run` must have run eagerly on it, to start cuBLAS."""
         self._sizes = sizes
         self._graphs = [torch.cuda.CUDAGraph() for _ in sizes]

@@ -36,7 +36,9 @@ def choose_sizes(options: EngineOptions, spec: ModelSpec, device: torch.device) 
     on_gpu = device.type == "cuda"
     large = on_gpu and torch.cuda.get_device_properties(device).total_memory >= 64 * GIB
     rows = options.max_num_seqs or min(1024 if large else 256, max(2**27 // length, 1))
-    step_tokens = options.max_num_batched_tokens or max(8192 if on_gpu else 1024, rows)
+    # A share limits only steps with decodes. A request that arrives during another must wait too.
+    usual_tokens = (8192 if on_gpu else 1024) // (4 if options.prefill_compute_share else 1)
+    step_tokens = options.max_num_batched_tokens or max(usual_tokens, 2 * rows)
     rows = min(rows, step_tokens)  # Every decode runs in every step.
     if rows * length > MAX_TABLE_ENTRIES:
         raise InvalidInputError(
@@ -82,9 +84,9 @@ def choose_cache_tokens(
             raise ModelError(
                 f"the engine may use {budget / GIB:.1f} GiB of the GPU, but needs "
                 f"{weight_bytes / GIB:.1f} for weights, {working / GIB:.1f} for running steps and "
-                f"{max(tokens, sizes.max_model_len) * token_bytes / GIB:.1f} for the KV cache; raise "
-                "gpu_memory_utilization, or lower kv_cache_tokens, max_num_seqs, max_model_len or "
-                "max_num_batched_tokens"
+                f"{max(tokens, sizes.max_model_len) * token_bytes / GIB:.1f} for the KV cache; "
+                "raise gpu_memory_utilization, or lower kv_cache_tokens, max_num_seqs, "
+                "max_model_len or max_num_batched_tokens"
             )
     if not options.kv_cache_tokens and tokens < (options.max_model_len or 0):
         raise ModelError(

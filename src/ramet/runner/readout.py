@@ -12,7 +12,7 @@ from ramet.kernels.penalties import penalise
 from ramet.kernels.sampling import DRAW_FIELDS, draw
 from ramet.kernels.truncation import truncate
 from ramet.models.decoder import Decoder
-from ramet.runner.device import Queue
+from ramet.runner.device import Mark, Queue, wait_and_time
 from ramet.runner.row_settings import RowSettings
 from ramet.runner.step_state import StepState
 from ramet.scheduler.plan import Draws, Picked, Probes, StepResult
@@ -23,16 +23,15 @@ Collect = Callable[[], Picked]
 
 @dataclass(frozen=True, slots=True)
 class PendingResult:
-    done: torch.cuda.Event | None
+    started: Mark
+    done: Mark
     draws: Collect | None
     probes: Collect | None
 
     def wait(self) -> StepResult:
-        if self.done:
-            self.done.synchronize()
-        return StepResult(
-            self.draws() if self.draws else None, self.probes() if self.probes else None
-        )
+        seconds = wait_and_time(self.started, self.done)
+        draws, probes = (collect() if collect else None for collect in (self.draws, self.probes))
+        return StepResult(draws, probes, seconds)
 
 
 class Readout:
@@ -44,10 +43,12 @@ class Readout:
         self._logits = settings.biases.new_empty(logit_rows, settings.biases.shape[1])
         self._derived = torch.empty_like(self._logits)
 
-    def __call__(self, states: Tensor, draws: Draws, probes: Probes | None) -> PendingResult:
+    def __call__(
+        self, states: Tensor, draws: Draws, probes: Probes | None, started: Mark
+    ) -> PendingResult:
         drawn = self._draw(states, draws) if len(draws.rows) else None
         probed = self._probe(states, probes) if probes else None
-        return PendingResult(self._queue.mark(), drawn, probed)
+        return PendingResult(started, self._queue.mark(), drawn, probed)
 
     def _draw(self, states: Tensor, draws: Draws) -> Collect:
         count, state, settings = len(draws.rows), self._state, self._settings

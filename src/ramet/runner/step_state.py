@@ -54,9 +54,8 @@ class StepState:
         self._tiling, self._queue = tiling, queue
         self._steps_ahead = 0  # That the uploaded work lists still serve.
         tokens = sizes.step_tokens
-        work_list = [
-            (2,), (tiling.max_items(tokens, sizes.rows), ITEM_FIELDS), (tokens,), (tokens, MERGE_FIELDS),
-        ]  # fmt: skip
+        items = tiling.max_items(tokens, sizes.rows)
+        work_list = [(2,), (items, ITEM_FIELDS), (tokens,), (tokens, MERGE_FIELDS)]
         shapes = [
             *work_list, *work_list, (1,), (tokens, TOKEN_FIELDS), (tokens,), (sizes.rows,),
             (sizes.rows,), (sizes.rows, row_state.FIELDS), (sizes.rows, sizes.max_model_len),

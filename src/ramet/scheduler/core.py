@@ -1,9 +1,11 @@
 """Continuous batching: plans each step, and settles its result."""
 
+from collections import deque
 from dataclasses import replace
 
 import numpy as np
 
+from ramet.api.fairness import FairnessOptions, FairnessStatus
 from ramet.api.messages import (
     Alternatives,
     EngineLimits,
@@ -17,20 +19,20 @@ from ramet.api.messages import (
 from ramet.api.ragged import run_starts
 from ramet.api.stats import Stats
 from ramet.kernels.work_list import Tiling
-from ramet.scheduler.plan import Admission, Draws, Picked, Plan, Probes, StepResult
-from ramet.scheduler.plan_builder import Chunk, PlanBuilder
+from ramet.scheduler.compute_share import Charge, ComputeShare
+from ramet.scheduler.cost_model import Work
+from ramet.scheduler.plan import Draws, Picked, Plan, Probes, StepResult
+from ramet.scheduler.plan_builder import PlanBuilder
+from ramet.scheduler.prefill_planner import PrefillPlanner
+from ramet.scheduler.prefill_queue import PrefillQueue
 from ramet.scheduler.prefix_tree import PrefixTree
+from ramet.scheduler.residents import Residents
 from ramet.scheduler.rows import Rows
 from ramet.scheduler.sequence import Sequence
-from ramet.scheduler.waiting import WaitingQueue
-
-# An admission leaves each running sequence room for this many tokens, so that it is not undone by
-# a preemption in the very next step.
-DECODE_HEADROOM = 4
 
 
 class Scheduler:
-    """Every plan must run, in order. A plan may be made before the one before it is settled."""
+    """Every plan must run and be settled, in order. The next may be made before that."""
 
     def __init__(
         self,
@@ -40,18 +42,25 @@ class Scheduler:
         max_rows: int,
         max_step_tokens: int,
         share_prefixes: bool = True,
+        fairness: FairnessOptions | None = None,
+        compute: ComputeShare | None = None,
         totals: Stats | None = None,
     ) -> None:
+        """`compute` and `totals` may come from an earlier scheduler, to go on from them."""
         self._tiling = tiling
         self._max_step_tokens = max_step_tokens
+        self._fairness = fairness or FairnessOptions()
         self._totals = totals or Stats()
+        self.compute = compute or ComputeShare(self._fairness)
         self.tree = PrefixTree(limits.kv_cache_tokens, sharing=share_prefixes)
         self.rows = Rows(max_rows, limits)
+        self._residents = Residents(self.rows, self.tree)
+        self._queue = PrefillQueue(self._fairness, max_rows)
         self._sequences: dict[int, Sequence] = {}  # By request id, waiting or running.
-        self._waiting = WaitingQueue()
-        self._prefilling: list[Sequence] = []  # Have a row, and prompt tokens left to schedule.
         self._arrivals = 0
         self._previous_plan: Plan | None = None
+        self._charges: deque[Charge] = deque()  # Of the plans in flight.
+        self._shared_slots = 0  # Reads that the last layout's shared spans saved.
         self._output = StepOutput()
 
     @property
@@ -61,11 +70,13 @@ class Scheduler:
     def add(self, request: EngineRequest) -> None:
         self._arrivals += 1
         rank = (request.priority, self._arrivals)
+        first_score = request.score_from or len(request.prompt)
         sequence = Sequence(
-            request, rank, request.prompt, request.score_from or len(request.prompt)
+            request, rank, request.prompt, first_score, arrived_at=self.compute.clock
         )
         self._sequences[request.request_id] = sequence
-        self._waiting.add(sequence)
+        self._estimate_remaining(sequence)
+        self._queue.arrive(sequence)
         self._totals.prompt_tokens += len(request.prompt)
 
     def abort(self, request_id: int) -> None:
@@ -76,7 +87,7 @@ class Scheduler:
         if sequence.row >= 0:
             self._report(np.array([sequence.row]), finish)
             return
-        self._waiting.remove(self._sequences.pop(request_id))
+        self._queue.remove(self._sequences.pop(request_id))
         ids, counts, cached = np.array([[request_id], [0], [sequence.cached_tokens]])
         nothing = np.empty(0, np.int32), np.empty(0, np.float32)
         self._output.tokens.append(Tokens(ids, counts, finish, cached, *nothing, None))
@@ -85,24 +96,34 @@ class Scheduler:
         """The next step, or None if nothing can run until an earlier step is settled."""
         rows, builder = self.rows, PlanBuilder(self.rows, self._tiling)
         while len(decodes := rows.runnable_decodes()) > self.tree.available:
-            self._preempt(self._last_in_rank())
+            self._preempt(rows.last_in_rank())
+        context = int(rows.scheduled[decodes].sum())
+        alone = Work(len(decodes), len(decodes), max(context - self._shared_slots, 0))
+        charge = Charge(alone, alone, None)
         starting: list[int] = []
-        if self._waiting or self._prefilling:
-            starting = self._plan_prefills(builder, len(decodes))
+        if self._queue:
+            charge, starting = self._plan_prefills(builder, alone)
             decodes = rows.runnable_decodes()  # A prefill may have preempted some.
-        slots = self.tree.allocate(len(decodes))
-        rows.slots[decodes, rows.scheduled[decodes]] = slots
+            if alone.tokens and not len(decodes) and charge.work == alone:
+                return self.plan()  # It was given no time, for the sake of decodes that are gone.
+        slots = self._residents.extend_decodes(decodes)
         plan = self._previous_plan = builder.build(decodes, slots, self._previous_plan)
         rows.scheduled[decodes] += 1
         if starting:
             rows.decoding[starting] = True
         if plan:
+            self._charges.append(charge)
+            if not plan.repeats:
+                self._shared_slots = plan.spans.reads_saved(self._tiling)
             self._totals.steps += 1
             self._totals.computed_tokens += len(plan.token_ids)
         return plan
 
     def settle(self, plan: Plan, result: StepResult) -> None:
         """Take in a step's result, except for rows that have changed hands since."""
+        prefill_seconds = self.compute.settle(self._charges.popleft(), result.seconds)
+        self._totals.prefill_seconds += prefill_seconds
+        self._totals.decode_seconds += result.seconds - prefill_seconds
         if plan.probes and result.probes:
             self._settle_probes(plan.probes, result.probes)
         if result.draws:
@@ -117,138 +138,76 @@ class Scheduler:
         return replace(
             self._totals,
             running_requests=len(self.rows.sequences),
-            waiting_requests=len(self._waiting),
+            waiting_requests=len(self._sequences) - len(self.rows.sequences),
             free_slots=self.tree.free,
             cached_slots=self.tree.cached,
             held_slots=self.tree.capacity - self.tree.available,
         )
 
-    def _plan_prefills(self, builder: PlanBuilder, decodes: int) -> list[int]:
-        """Serve prompts in rank order. Returns the rows that will decode from the next step."""
-        starting = []
-        while (budget := self._max_step_tokens - decodes - builder.prefill_tokens) > 0:
-            sequence = self._next_prefill(builder, decodes)
-            if sequence is None or not self._schedule_chunk(sequence, builder, budget):
-                break
-            self._prefilling.remove(sequence)
-            if sequence.request.params:
-                starting.append(sequence.row)
-        return starting
-
-    def _next_prefill(self, builder: PlanBuilder, decodes: int) -> Sequence | None:
-        """The first in rank, if the rest of its prompt has room."""
-        begun = min(self._prefilling, key=lambda sequence: sequence.rank, default=None)
-        new = self._waiting.first()
-        if new and (not begun or new.rank < begun.rank) and self._admit(new, builder, decodes):
-            return new
-        if not begun or not begun.tip:
-            return None
-        # Its room was promised, but decodes may have taken it since.
-        while begun.prefill_end - begun.tip.end > self.tree.available - decodes:
-            if not self._preempt_below(begun, builder):
-                return None
-        return begun
-
-    def _admit(self, sequence: Sequence, builder: PlanBuilder, decodes: int) -> bool:
-        """Give a row to a sequence whose whole prompt has room, at the cost of lower priorities."""
-        request, tree = sequence.request, self.tree
-        if self.rows.full and not self._preempt_below(sequence, builder):
-            return False
-        tip = tree.follow(
-            tree.hold_root(request.cache_salt), sequence.tokens[: sequence.prefill_end]
+    def fairness(self) -> FairnessStatus:
+        compute, queue = self.compute, self._queue
+        return FairnessStatus(
+            prefill_compute_share=compute.settings.prefill_compute_share,
+            prefill_compute_half_life=compute.settings.prefill_compute_half_life,
+            effective_prefill_compute_share=compute.share,
+            effective_prefill_compute_half_life_seconds=compute.half_life,
+            decode_pressure=compute.decode_pressure if self.rows.decoding.any() else 0.0,
+            prefill_pressure=self._prefill_pressure(),
+            local_prefill_backlog_tokens=queue.backlog_tokens,
+            max_parallel_prefills=self._fairness.max_parallel_prefills,
+            effective_max_parallel_prefills=queue.lanes,
+            prefill_policy=queue.policy,
+            decode_refill_target=self._fairness.decode_refill_target,
+            effective_decode_refill_target=queue.refill_target,
+            runnable_decodes=len(self.rows.runnable_decodes()),
         )
-        while self.rows.sequences and sequence.prefill_end - tip.end > self._spare_slots(decodes):
-            if not self._preempt_below(sequence, builder):
-                tree.release(tip)
-                return False
-        self._waiting.remove(sequence)
-        self._prefilling.append(sequence)
-        self.rows.occupy(sequence)
-        sequence.tip = tip
-        tip.copy_path_slots(0, self.rows.slots[sequence.row])
-        builder.add_slots(sequence.row, 0, tip.end)
-        if request.params:
-            builder.admissions.append(Admission(sequence.row, request, sequence.tokens))
-        return True
 
-    def _spare_slots(self, decodes: int) -> int:
-        promised = sum(s.prefill_end - s.tip.end for s in self._prefilling if s.tip)
-        return self.tree.available - promised - decodes - DECODE_HEADROOM * len(self.rows.sequences)
+    def _plan_prefills(self, builder: PlanBuilder, decodes: Work) -> tuple[Charge, list[int]]:
+        """Returns the step's charge, and the rows that will decode from the next step on."""
+        if self.compute.half_life:
+            self.compute.prefill_pressure = self._prefill_pressure()
+        budget = self.compute.budget(decodes, self._max_step_tokens)
+        planner = PrefillPlanner(
+            self._queue, self._residents, self.rows, self.tree, self._preempt, decodes.tokens
+        )
+        planner.plan(builder, budget)
+        self._totals.cached_tokens += planner.cached_tokens
+        share = self.compute.share if planner.could_run and decodes.tokens else None
+        return Charge(budget.work, decodes, share), planner.starting
 
-    def _schedule_chunk(self, sequence: Sequence, builder: PlanBuilder, budget: int) -> bool:
-        """Run what the tree lacks and what must be read. Returns whether the prompt is through."""
-        assert sequence.tip
-        row, goal, known = sequence.row, sequence.prefill_end, sequence.tip.end
-        # Others may have computed more of this prompt since its last chunk.
-        tip = sequence.tip = self.tree.follow(sequence.tip, sequence.tokens[:goal])
-        tip.copy_path_slots(known, self.rows.slots[row])
-        cached = tip.end
+    def _prefill_pressure(self) -> float:
+        """The most, among the prompts at the head of the queue, of 1 + age / time still needed."""
 
-        scheduled = int(self.rows.scheduled[row])
-        start = max(scheduled, min(cached, sequence.first_read))
-        whole = len(sequence.tokens)
-        if (
-            cached == whole
-            and sequence.first_read == whole - 1
-            and builder.share_last_read(sequence)
-        ):
-            start = whole
-        end = min(goal, start + budget)
-        if end > cached:
-            slots = self.rows.slots[row, cached:end] = self.tree.allocate(end - cached)
-            sequence.tip = self.tree.grow(tip, sequence.tokens[cached:end].copy(), slots)
-        builder.add_slots(row, known, max(end, cached))
-        if end > start:
-            builder.add_chunk(Chunk(sequence, start, end, first_stored=cached))
+        def pressure(sequence: Sequence) -> float:
+            end, count = sequence.prefill_end, sequence.remaining
+            needed = self.compute.model.seconds(Work().with_chunk(end - count, count, end - 1))
+            return 1 + (self.compute.clock - sequence.arrived_at) / needed if needed else 1.0
 
-        skipped = max(min(start, len(sequence.request.prompt)) - sequence.reached, 0)
-        self._totals.cached_tokens += skipped
-        sequence.cached_tokens += skipped
-        sequence.reached = max(sequence.reached, end)
-        self.rows.cached_tokens[row] = sequence.cached_tokens
-        self.rows.scheduled[row] = end
-        return end == goal
+        return max(map(pressure, self._queue.foremost()), default=0.0)
 
-    def _last_in_rank(self) -> Sequence:
-        return max(self.rows.sequences.values(), key=lambda sequence: sequence.rank)
-
-    def _preempt_below(self, sequence: Sequence, builder: PlanBuilder) -> bool:
-        """Preempt one sequence of a lower priority, unless the step already prefills it."""
-        if not self.rows.runs_below(sequence.request.priority):
-            return False
-        victim = self._last_in_rank()
-        if builder.includes(victim):
-            return False
-        self._preempt(victim)
-        return True
+    def _estimate_remaining(self, sequence: Sequence) -> None:
+        """A long conversation that is mostly cached is short work, where the policy cares."""
+        cached = (
+            self._residents.cached_length(sequence) if self._queue.policy != "round-robin" else 0
+        )
+        sequence.remaining = sequence.prefill_end - min(cached, sequence.first_read)
 
     def _preempt(self, sequence: Sequence) -> None:
         row = sequence.row
         if sequence.request.params:
             self._report(np.array([row]), np.array([Finish.RUNNING], np.int8))
-            sequence.tokens = self.rows.tokens[row, : self.rows.length[row]].copy()
         self._release(sequence)
-        self._waiting.add(sequence)
+        if sequence.request.params:
+            sequence.tokens = self.rows.tokens[row, : self.rows.length[row]].copy()
+        self._estimate_remaining(sequence)
+        sequence.due = 0  # Its reader is already waiting for the next token.
+        self._queue.add(sequence)
         self._totals.preemptions += 1
 
     def _release(self, sequence: Sequence) -> None:
-        """The one way out of a row. Generated tokens enter the tree here."""
-        row, tip = sequence.row, sequence.tip
-        assert tip
-        if self.rows.decoding[row]:
-            slots, scheduled = self.rows.slots[row], self.rows.scheduled[row]
-            tokens = self.rows.tokens[row, : min(self.rows.length[row], scheduled)]
-            shared_end = tip.end
-            tip = self.tree.follow(tip, tokens)
-            self.tree.deallocate(slots[shared_end : tip.end])
-            self.tree.deallocate(slots[len(tokens) : scheduled])
-            if (new := slice(tip.end, len(tokens))).stop > new.start:
-                tip = self.tree.grow(tip, tokens[new].copy(), slots[new].copy())
-        elif sequence in self._prefilling:
-            self._prefilling.remove(sequence)
-        self.tree.release(tip)
-        sequence.tip = None
-        self.rows.vacate(row)
+        if sequence in self._queue:
+            self._queue.remove(sequence)
+        self._residents.release(sequence)
 
     def _report(self, rows: Ints, finishes: Ints, newest: Alternatives | None = None) -> None:
         self._output.tokens.append(self.rows.report(rows, finishes, newest))

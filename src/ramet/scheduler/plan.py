@@ -10,7 +10,7 @@ NEWEST = -1  # In place of a token id: the row's last sampled token, which only 
 
 @dataclass(slots=True)
 class Admission:
-    """A generating request has taken a row, with `tokens` as its prompt and output so far."""
+    """A request is about to draw in a new row. `tokens` are its prompt and output so far."""
 
     row: int
     request: EngineRequest
@@ -79,3 +79,4 @@ class Picked:
 class StepResult:
     draws: Picked | None
     probes: Picked | None
+    seconds: float  # That the device spent on the step.

@@ -32,8 +32,6 @@ class PlanBuilder:
     def __init__(self, rows: Rows, tiling: Tiling) -> None:
         self._rows = rows
         self._tiling = tiling
-        self.prefill_tokens = 0
-        self.admissions: list[Admission] = []
         self._chunks: list[Chunk] = []
         self._slot_runs: list[tuple[int, int, int]] = []  # Row, start, end.
         self._chunk_ending_at: dict[Node, int] = {}
@@ -50,13 +48,6 @@ class PlanBuilder:
             self._chunk_ending_at[sequence.tip] = len(self._chunks)
             self._completed.append((sequence, len(self._chunks)))
         self._chunks.append(chunk)
-        self.prefill_tokens += chunk.end - chunk.start
-
-    def includes(self, sequence: Sequence) -> bool:
-        """Whether the step has prefill work of a running sequence in it."""
-        return any(chunk.sequence is sequence for chunk in self._chunks) or any(
-            completed is sequence for completed, _ in self._completed
-        )
 
     def share_last_read(self, sequence: Sequence) -> bool:
         """Give a fully cached prompt the logits of an equal one in this step, if there is one."""
@@ -112,9 +103,12 @@ class PlanBuilder:
             tokens = chunk.sequence.tokens[chunk.start : chunk.end]
             token_ids[at : at + len(tokens)] = tokens
 
+        admissions = [
+            Admission(s.row, s.request, s.tokens) for s, _ in self._completed if s.request.params
+        ]
         return Plan(
             Segments(rows, starts, counts), spans, read_counts, first_stored, token_ids,
-            self._slot_writes(decodes, positions, decode_slots), self.admissions,
+            self._slot_writes(decodes, positions, decode_slots), admissions,
             self._draws(decodes, last_reads), self._probes(last_reads), repeats=False,
         )  # fmt: skip
 

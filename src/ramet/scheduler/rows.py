@@ -80,6 +80,9 @@ class Rows:
         """Whether a running sequence is less urgent than `priority`."""
         return bool(self.admission[self.priority > priority].any())
 
+    def last_in_rank(self) -> Sequence:
+        return max(self.sequences.values(), key=lambda sequence: sequence.rank)
+
     def runnable_decodes(self) -> Ints:
         return (self.decoding & (self.scheduled + 1 < self.max_length)).nonzero()[0]
 

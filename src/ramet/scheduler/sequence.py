@@ -18,6 +18,19 @@ class Sequence:
     cached_tokens: int = 0
     row: int = -1
     tip: Node | None = None
+    slots_sent: int = 0  # How much of its row's slot table the device has.
+
+    # What the policies order prefills by.
+    arrived_at: float = 0.0  # On the device's clock.
+    remaining: int = 0  # Tokens left to prefill, as far as is known.
+    turn: int = 0
+    due: int = 0
+
+    @property
+    def missing_slots(self) -> int:
+        """For the rest of an admitted prompt."""
+        assert self.tip
+        return self.prefill_end - self.tip.end
 
     @property
     def reads_last_position(self) -> bool:

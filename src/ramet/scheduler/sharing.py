@@ -17,7 +17,7 @@ def group_by_prefix(
     A segment that fills a tile by itself gains nothing from company, and goes last.
     """
     members: dict[Node, list[int]] = defaultdict(list)
-    alone = []
+    alone: list[int] = []
     for index, (tip, count) in enumerate(zip(tips, query_counts, strict=True)):
         (members[tip] if 2 * count <= tiling.tile_queries else alone).append(index)
 

@@ -1,0 +1,122 @@
+"""Meets prefill's share of the device's time inside mixed steps, and moves an auto share."""
+
+import bisect
+import math
+from dataclasses import dataclass
+
+from ramet.api.fairness import HALF_LIVES, PrefillShare
+from ramet.scheduler.cost_model import CostModel, Work
+
+AUTO_START, AUTO_LOW, AUTO_HIGH = 0.4, 0.2, 0.8
+EVEN_PRESSURE = 1.1  # An auto share holds still while the two pressures are within this factor.
+# Errors are made good over several steps, and never by a step much longer than its allowance.
+REPAID_PER_STEP = 0.25
+MAX_CREDIT = 0.5  # In allowances.
+MAX_DEBT = 8.0
+
+
+@dataclass(frozen=True, slots=True)
+class Charge:
+    """What a step was sent with. It settles by this, whatever has changed since."""
+
+    work: Work
+    decodes_alone: Work
+    share: float | None  # None unless a share was on, and both a decode and a prefill could run.
+
+
+class StepBudget:
+    """The tokens and the time that a step has left for prefill."""
+
+    def __init__(self, model: CostModel, decodes: Work, tokens: int, seconds: float) -> None:
+        self._model = model
+        self.work = decodes
+        self.tokens = tokens
+        self._deadline = model.seconds(decodes) + seconds if seconds < math.inf else None
+
+    def grant(self, start: int, wanted: int, first_read: int, lanes_left: int) -> int:
+        """Take up to `wanted` tokens from position `start`, within one lane's part."""
+        count = min(wanted, -(-self.tokens // lanes_left))
+        if self._deadline is not None:
+            spent = self._model.seconds(self.work)
+            limit = spent + (self._deadline - spent) / lanes_left
+
+            def too_long(tokens: int) -> bool:
+                work = self.work.with_chunk(start, tokens, first_read)
+                return self._model.seconds(work) > limit or not self._model.has_seen_the_like_of(
+                    work
+                )
+
+            if too_long(count):
+                count = bisect.bisect_left(range(1, count), True, key=too_long)
+            # A first token always runs, or a share too small for one would never be used.
+            if not count and not self.work.prefill_pairs and limit > spent:
+                count = min(wanted, 1)
+        self.work = self.work.with_chunk(start, count, first_read)
+        self.tokens -= count
+        return count
+
+
+class ComputeShare:
+    def __init__(self, settings: PrefillShare) -> None:
+        self.model = CostModel()
+        self.clock = 0.0  # Seconds that the device has run. Idle time is not in it.
+        self.prefill_pressure = self.decode_pressure = 0.0
+        self.settings = PrefillShare()
+        self.share: float | None = None
+        self.configure(settings)
+
+    def configure(self, settings: PrefillShare) -> None:
+        given = settings.prefill_compute_share
+        if given != "auto":
+            self.share = given
+        elif self.settings.prefill_compute_share != "auto":
+            self.share = AUTO_START
+        self.settings = settings
+        self._credit = 0.0  # Seconds that prefill is owed.
+
+    @property
+    def half_life(self) -> float | None:
+        if self.settings.prefill_compute_share != "auto":
+            return None
+        given = self.settings.prefill_compute_half_life or "smooth"
+        return HALF_LIVES[given] if isinstance(given, str) else given
+
+    def budget(self, decodes: Work, step_tokens: int) -> StepBudget:
+        seconds = math.inf
+        if self.share and decodes.tokens:
+            odds = self.share / (1 - self.share)
+            seconds = odds * self.model.seconds(decodes) + REPAID_PER_STEP * self._credit
+        return StepBudget(self.model, decodes, step_tokens - decodes.tokens, seconds)
+
+    def settle(self, charge: Charge, seconds: float) -> float:
+        """Account for a step that took `seconds`. Returns prefill's part of them."""
+        self.clock += seconds
+        self.model.observe(charge.work, seconds)
+        if charge.work == charge.decodes_alone:
+            decoding = seconds
+        elif charge.decodes_alone.tokens:
+            decoding = min(self.model.seconds(charge.decodes_alone), seconds)
+        else:
+            decoding = 0.0
+        self.decode_pressure = seconds / decoding if decoding else 0.0
+        if charge.share is None:
+            self._credit = 0.0
+        else:
+            allowance = charge.share / (1 - charge.share) * decoding
+            # A token dearer than the allowance is paid for by steps without prefill.
+            debt = max(MAX_DEBT * allowance, 2 * self.model.seconds(Work(1)))
+            owed = self._credit + allowance - (seconds - decoding)
+            self._credit = min(max(owed, -debt), MAX_CREDIT * allowance)
+            self._follow_pressure(seconds)
+        return seconds - decoding
+
+    def _follow_pressure(self, seconds: float) -> None:
+        if self.half_life is None or self.share is None:
+            return
+        if self.prefill_pressure > EVEN_PRESSURE * self.decode_pressure:
+            goal = AUTO_HIGH
+        elif self.decode_pressure > EVEN_PRESSURE * self.prefill_pressure:
+            goal = AUTO_LOW
+        else:
+            return
+        self.share = goal + (self.share - goal) * 0.5 ** (seconds / self.half_life)

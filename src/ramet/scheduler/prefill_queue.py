@@ -1,0 +1,122 @@
+"""The sequences with prompt tokens left to schedule, in the orders that the policies need."""
+
+import heapq
+from collections.abc import Callable, Iterator
+
+from ramet.api.fairness import FairnessOptions
+from ramet.scheduler.sequence import Sequence
+
+Key = Callable[[Sequence], tuple[int, ...]]
+
+AUTO_LANES = 4
+# Under shortest-first a prompt is overdue once this many times its length has been prefilled
+# since it arrived, and overdue prompts go first.
+PATIENCE = 8
+
+
+def by_arrival(sequence: Sequence) -> tuple[int, ...]:
+    return sequence.rank
+
+
+def by_last_service(sequence: Sequence) -> tuple[int, ...]:
+    return sequence.request.priority, sequence.turn
+
+
+def by_remaining(sequence: Sequence) -> tuple[int, ...]:
+    return sequence.request.priority, sequence.remaining, *sequence.rank
+
+
+def by_due(sequence: Sequence) -> tuple[int, ...]:
+    return sequence.request.priority, sequence.due, *sequence.rank
+
+
+class _Order:
+    """A heap whose removed entries stay until they reach the top, or outnumber the others."""
+
+    def __init__(self, key: Key) -> None:
+        self._key = key
+        self._heap: list[tuple[int, ...]] = []
+        self._sequences: dict[tuple[int, ...], Sequence] = {}
+
+    def add(self, sequence: Sequence) -> None:
+        key = self._key(sequence)
+        self._sequences[key] = sequence
+        heapq.heappush(self._heap, key)
+
+    def remove(self, sequence: Sequence) -> None:
+        del self._sequences[self._key(sequence)]
+        if len(self._heap) > 2 * len(self._sequences):
+            self._heap = sorted(self._sequences)
+        while self._heap and self._heap[0] not in self._sequences:
+            heapq.heappop(self._heap)
+
+    def first(self) -> Iterator[Sequence]:
+        if self._heap:
+            yield self._sequences[self._heap[0]]
+
+
+class PrefillQueue:
+    """No operation walks the backlog. A sequence must not change while it is in the queue."""
+
+    def __init__(self, options: FairnessOptions, max_rows: int) -> None:
+        self.policy = options.prefill_policy
+        lanes, target = options.max_parallel_prefills, options.decode_refill_target
+        self.lanes = min(AUTO_LANES if lanes == "auto" else lanes, max_rows) if lanes else None
+        self.refill_target = None
+        if self.policy == "decode-aware":
+            self.refill_target = target if isinstance(target, int) else self.lanes or 1
+        self._key: Key = by_last_service if (self.lanes or 1) > 1 else by_arrival
+        if self.policy == "shortest-first":
+            self._key = by_remaining
+        keys: set[Key] = {by_arrival, self._key}
+        if self.policy != "round-robin":
+            keys.add(by_due if self.policy == "shortest-first" else by_remaining)
+        # For each key, the sequences that wait for a row and those that have one.
+        self._orders = {key: (_Order(key), _Order(key)) for key in keys}
+        self._members: set[Sequence] = set()
+        self._turns = 0
+        self.served_tokens = 0
+        self.backlog_tokens = 0
+
+    def __len__(self) -> int:
+        return len(self._members)
+
+    def __contains__(self, sequence: Sequence) -> bool:
+        return sequence in self._members
+
+    def arrive(self, sequence: Sequence) -> None:
+        sequence.due = self.served_tokens + PATIENCE * sequence.remaining
+        self.add_last(sequence)
+
+    def add_last(self, sequence: Sequence) -> None:
+        """Add a sequence as the most recently served."""
+        sequence.turn = self._turns = self._turns + 1
+        self.add(sequence)
+
+    def add(self, sequence: Sequence) -> None:
+        self._members.add(sequence)
+        self.backlog_tokens += sequence.remaining
+        for orders in self._orders.values():
+            orders[sequence.row >= 0].add(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        self._members.remove(sequence)
+        self.backlog_tokens -= sequence.remaining
+        for orders in self._orders.values():
+            orders[sequence.row >= 0].remove(sequence)
+
+    def choose(self, *, admitting: bool, refilling: bool) -> Sequence | None:
+        """The next to serve; unless `admitting`, only among those that have a row."""
+        if self.policy == "shortest-first":
+            first_due = self._first(by_due, admitting)
+            if first_due and first_due.due < self.served_tokens:
+                return first_due
+        return self._first(by_remaining if refilling else self._key, admitting)
+
+    def foremost(self) -> list[Sequence]:
+        """Those at the head of any order: the oldest, and the next to be served."""
+        return [s for orders in self._orders.values() for order in orders for s in order.first()]
+
+    def _first(self, key: Key, admitting: bool) -> Sequence | None:
+        waiting, begun = self._orders[key]
+        return min([*begun.first(), *(waiting.first() if admitting else ())], key=key, default=None)

@@ -1,0 +1,87 @@
+"""Gives sequences their rows and slots, and takes them back."""
+
+import numpy as np
+
+from ramet.api.messages import Ints
+from ramet.scheduler.prefix_tree import Node, PrefixTree
+from ramet.scheduler.rows import Rows
+from ramet.scheduler.sequence import Sequence
+
+# An admission leaves each running sequence room for this many tokens, so that it is not undone by
+# a preemption in the very next step.
+DECODE_HEADROOM = 4
+
+
+class Residents:
+    """An admission is promised slots for its whole prompt, so half-done prompts cannot deadlock."""
+
+    def __init__(self, rows: Rows, tree: PrefixTree) -> None:
+        self._rows, self._tree = rows, tree
+        self._promised = 0
+
+    def cached_length(self, sequence: Sequence) -> int:
+        tip = self._hold_prefix(sequence)
+        self._tree.release(tip)
+        return tip.end
+
+    def admit(self, sequence: Sequence, decodes: int) -> bool:
+        """Give a row to a sequence if there is one, and room besides this step's `decodes`."""
+        if self._rows.full:
+            return False
+        tip, running = self._hold_prefix(sequence), len(self._rows.sequences)
+        spare = self._tree.available - self._promised - decodes - DECODE_HEADROOM * running
+        if running and sequence.prefill_end - tip.end > spare:
+            self._tree.release(tip)
+            return False
+        self._rows.occupy(sequence)
+        tip.copy_path_slots(0, self._rows.slots[sequence.row])
+        sequence.tip = tip
+        self._promised += sequence.missing_slots
+        return True
+
+    def catch_up(self, sequence: Sequence) -> int:
+        """Take what others have computed of a prompt meanwhile. Returns the cached length."""
+        assert sequence.tip
+        known = sequence.tip.end
+        tip = sequence.tip = self._tree.follow(
+            sequence.tip, sequence.tokens[: sequence.prefill_end]
+        )
+        tip.copy_path_slots(known, self._rows.slots[sequence.row])
+        self._promised -= tip.end - known
+        return tip.end
+
+    def extend(self, sequence: Sequence, end: int) -> None:
+        """Put a prompt in the tree up to `end`, in new slots. It must have caught up."""
+        assert sequence.tip
+        if (start := sequence.tip.end) < end:
+            slots = self._rows.slots[sequence.row, start:end] = self._tree.allocate(end - start)
+            sequence.tip = self._tree.grow(sequence.tip, sequence.tokens[start:end].copy(), slots)
+            self._promised -= end - start
+
+    def extend_decodes(self, decodes: Ints) -> Ints:
+        slots = self._tree.allocate(len(decodes))
+        self._rows.slots[decodes, self._rows.scheduled[decodes]] = slots
+        return slots
+
+    def release(self, sequence: Sequence) -> None:
+        """The one way out of a row. Generated tokens enter the tree here."""
+        rows, tree, row, tip = self._rows, self._tree, sequence.row, sequence.tip
+        assert tip
+        self._promised -= sequence.missing_slots
+        if rows.decoding[row]:
+            slots, scheduled = rows.slots[row], rows.scheduled[row]
+            tokens = rows.tokens[row, : min(rows.length[row], scheduled)]
+            prompt_end = tip.end
+            tip = tree.follow(tip, tokens)
+            tree.deallocate(
+                np.concatenate([slots[prompt_end : tip.end], slots[len(tokens) : scheduled]])
+            )
+            if tip.end < len(tokens):
+                tip = tree.grow(tip, tokens[tip.end :].copy(), slots[tip.end : len(tokens)].copy())
+        tree.release(tip)
+        sequence.tip, sequence.slots_sent = None, 0
+        rows.vacate(row)
+
+    def _hold_prefix(self, sequence: Sequence) -> Node:
+        root = self._tree.hold_root(sequence.request.cache_salt)
+        return self._tree.follow(root, sequence.tokens[: sequence.prefill_end])
