@@ -1,6 +1,6 @@
 """Checks requests against an engine's limits, since the engine trusts what it is sent."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -10,6 +10,23 @@ from ramet.api.sampling import SamplingParams
 from ramet.front.prompts import read_ids
 
 _PRIORITY_RANGE = range(-(2**31), 2**31)
+_CHARACTERS_PER_TOKEN = 16  # Far more than in ordinary text, which is therefore tokenised once.
+
+
+def check_text_lengths(
+    texts: Sequence[str], encode: Callable[[list[str]], list[list[int]]], limits: EngineLimits
+) -> None:
+    """Refuses text that is far too long by its beginning: the whole could take many seconds."""
+    for text in texts:
+        size = _CHARACTERS_PER_TOKEN * limits.max_model_len
+        while size < len(text):
+            (ids,) = encode([text[:size]])
+            if len(ids) > 2 * limits.max_model_len:
+                raise InvalidInputError(
+                    f"a prompt is too long: its first {size} characters have {len(ids)} tokens, "
+                    f"and the context holds {limits.max_model_len} (max_model_len)"
+                )
+            size *= 2
 
 
 def check_lengths(prompts: Sequence[Ints], limits: EngineLimits, *, generating: bool) -> None:
