@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from ramet.api.stats import Stats
     from ramet.async_llm import AsyncLLM
     from ramet.llm import LLM
+    from ramet.rerank.reranker import Reranker
 
 __all__ = [
     "LLM",
@@ -22,6 +23,7 @@ __all__ = [
     "ModelError",
     "RametError",
     "RequestOutput",
+    "Reranker",
     "SamplingParams",
     "Stats",
 ]
@@ -37,6 +39,7 @@ _HOMES = {
     "ModelError": "api.errors",
     "RametError": "api.errors",
     "RequestOutput": "api.results",
+    "Reranker": "rerank.reranker",
     "SamplingParams": "api.sampling",
     "Stats": "api.stats",
 }

@@ -16,10 +16,12 @@ from ramet.front.generation import GenerationJob
 from ramet.front.prompts import Prompts, TokenIds, pack_ids, read_ids, read_prompts
 from ramet.front.scoring import ContinuationJob, LabelJob
 from ramet.text.chat import render_chat
+from ramet.text.labels import Label, Labels, are_text
 from ramet.text.tokenizer import Tokenizer, load_pretrained
 
 Conversations = Conversation | Iterable[Conversation]
 Params = SamplingParams | Sequence[SamplingParams]
+LabelsOrIds = TokenIds | Sequence[Label] | Labels
 Priority = int | Sequence[int]
 
 
@@ -39,6 +41,10 @@ class Intake:
             if self._tokenizer is None:
                 self._tokenizer = Tokenizer(load_pretrained(self.tokenizer_folder))
             return self._tokenizer
+
+    @tokenizer.setter
+    def tokenizer(self, loaded: Tokenizer) -> None:
+        self._tokenizer = loaded
 
     def generate(
         self,
@@ -64,6 +70,7 @@ class Intake:
             render_chat(tokenizer, conversation, options, f"conversation {index}")
             for index, conversation in enumerate(_as_conversations(conversations))
         ]
+        checks.check_text_lengths(rendered, tokenizer.encode_escaped, self.limits)
         ids = pack_ids(tokenizer.encode_escaped(rendered), self.limits.vocab_size, "conversation")
         texts = [tokenizer.unescape(text) for text in rendered]
         return self._generation(ids, texts, params, priority, cache_salt, stream)
@@ -71,16 +78,21 @@ class Intake:
     def score_labels(
         self,
         prompts: Prompts,
-        label_token_ids: TokenIds,
+        label_token_ids: LabelsOrIds,
         priority: Priority = 0,
         cache_salt: str | None = None,
     ) -> LabelJob:
-        label_list = read_ids(label_token_ids, self.limits.vocab_size, "label_token_ids")
+        given: Any = label_token_ids
+        if are_text(given):
+            given = Labels(self.tokenizer, given)
+        spelled = given if isinstance(given, Labels) else None
+        ids = spelled.token_ids if spelled else given
+        label_list = read_ids(ids, self.limits.vocab_size, "label_token_ids")
         labels = np.array(label_list, np.int32)
         requests = self._scoring_requests(self._read(prompts)[0], priority, cache_salt)
         for request in requests:
             request.label_token_ids = labels
-        return LabelJob(requests, len(labels))
+        return LabelJob(requests, len(labels), spelled)
 
     def score_continuations(
         self,
@@ -102,6 +114,7 @@ class Intake:
         self, prompts: Prompts, noun: str = "prompt", add_special_tokens: bool = True
     ) -> tuple[list[Ints], list[str | None]]:
         def encode(texts: list[str]) -> list[list[int]]:
+            checks.check_text_lengths(texts, self.tokenizer.encode, self.limits)
             return self.tokenizer.encode(texts, add_special_tokens)
 
         return read_prompts(prompts, encode, self.limits.vocab_size, noun)
@@ -115,8 +128,6 @@ class Intake:
         cache_salt: str | None,
         stream: bool,
     ) -> GenerationJob:
-        if stream and len(prompts) != 1:
-            raise InvalidInputError(f"a stream takes one prompt, not {len(prompts)}")
         checks.check_lengths(prompts, self.limits, generating=True)
         checks.check_cache_salt(cache_salt)
         each = checks.read_params(params, len(prompts), self.limits)

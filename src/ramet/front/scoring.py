@@ -6,11 +6,15 @@ from numpy.typing import NDArray
 from ramet.api.messages import EngineRequest, Floats, Scores
 from ramet.api.results import LabelScores
 from ramet.front.job import Job
+from ramet.text.labels import Labels
 
 
 class LabelJob(Job[LabelScores]):
-    def __init__(self, requests: list[EngineRequest], labels: int) -> None:
+    def __init__(
+        self, requests: list[EngineRequest], labels: int, spelled: Labels | None = None
+    ) -> None:
         super().__init__(requests)
+        self._spelled = spelled
         shape = (len(requests), labels)
         self._scores = LabelScores(np.empty(shape, np.float32), np.empty(shape, np.float32))
 
@@ -19,7 +23,7 @@ class LabelJob(Job[LabelScores]):
         self._scores.logits[index] = scores.logits[span]
 
     def _result(self) -> LabelScores:
-        return self._scores
+        return self._spelled.sum_spellings(self._scores) if self._spelled else self._scores
 
 
 class ContinuationJob(Job[list[NDArray[np.float32]]]):

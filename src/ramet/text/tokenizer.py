@@ -7,6 +7,7 @@ import tokenizers
 import transformers  # Its tokenizer classes take seconds to import, so they wait until used.
 
 from ramet.api.errors import InvalidInputError, ModelError
+from ramet.text.cutting import MeasuredText
 from ramet.text.detokenizer import TokenBytes
 from ramet.text.escaping import MARKER, Escaper
 
@@ -65,6 +66,20 @@ class Tokenizer:
         with_markers = iter(_encode(self._escaper.reader, marked))
         without = iter(_encode(self._backend, [text for text in texts if MARKER not in text]))
         return [next(with_markers if MARKER in text else without) for text in texts]
+
+    def measure(self, texts: Sequence[str]) -> list[MeasuredText]:
+        """Counts each text's tokens as plain text, ready to cut it. Releases the GIL."""
+        escaped = [self.escape(text) for text in texts]
+        backend = self._escaper.reader if any(MARKER in text for text in escaped) else self._backend
+        encodings = backend.encode_batch(escaped, add_special_tokens=False)
+        return list(map(MeasuredText, escaped, encodings))
+
+    def tokens_spelled(self, spelling: str) -> set[int]:
+        """The tokens that add exactly `spelling` in the middle of a text."""
+        # Encoding alone would miss SentencePiece's, because it starts each text with a space.
+        candidates = {self._backend.token_to_id(spelling.replace(" ", "▁"))} - {None}
+        candidates.update(*self.encode([spelling], add_special_tokens=False))
+        return {token for token in candidates if self._all_bytes[token] == spelling.encode()}
 
     @staticmethod
     def unescape(text: str) -> str:

@@ -1,0 +1,68 @@
+"""A query with its candidates, and the questions that are asked about them."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ramet.api.errors import InvalidInputError
+from ramet.text.tokenizer import Tokenizer, check_unicode
+
+
+@dataclass(slots=True)
+class Search:
+    name: str  # For errors.
+    query: str
+    documents: list[str]  # Our own list: `cut_documents` replaces its entries.
+    measured: set[int] = field(default_factory=set)
+
+
+class Question(NamedTuple):
+    """What one prompt shows."""
+
+    search: Search
+    group: tuple[int, ...]
+
+    @property
+    def documents(self) -> list[str]:
+        return [self.search.documents[index] for index in self.group]
+
+
+def read_searches(queries: Any, documents: Any) -> list[Search]:
+    queries, lists = _as_list(queries, "queries"), _as_list(documents, "documents")
+    if len(queries) != len(lists):
+        raise InvalidInputError(f"got {len(lists)} lists of documents for {len(queries)} queries")
+    searches = []
+    for number, (query, given) in enumerate(zip(queries, lists, strict=True)):
+        name = "the query" if len(queries) == 1 else f"query {number}"
+        _check_text(query, name)
+        if not query.strip():
+            raise InvalidInputError(f"{name} is empty")
+        texts = _as_list(given, f"the documents of {name}")
+        for index, text in enumerate(texts):
+            if not (type(text) is str and text.isascii()):
+                _check_text(text, f"document {index} of {name}")
+        searches.append(Search(name, query, texts))
+    return searches
+
+
+def cut_documents(tokenizer: Tokenizer, questions: Sequence[Question], max_tokens: int) -> None:
+    """Cuts each document when it is first shown, however often a sort comes back to it."""
+    fresh = []
+    for search, group in questions:
+        fresh += [(search.documents, index) for index in group if index not in search.measured]
+        search.measured.update(group)
+    measured = tokenizer.measure([documents[index] for documents, index in fresh])
+    for (documents, index), text in zip(fresh, measured, strict=True):
+        documents[index] = text.cut(max_tokens)
+
+
+def _as_list(given: Any, name: str) -> list[Any]:
+    if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable):
+        raise InvalidInputError(f"{name} must be a list, not {given!r:.60}")
+    return list(given)
+
+
+def _check_text(text: Any, name: str) -> None:
+    if not isinstance(text, str):
+        raise InvalidInputError(f"{name} must be a string, not {text!r:.60}")
+    check_unicode(text, name)
