@@ -13,15 +13,16 @@ from tqdm import tqdm
 
 from ramet.api.chat import ChatOptions
 from ramet.api.errors import EngineError
+from ramet.api.fairness import FairnessStatus, PrefillShare
 from ramet.api.messages import EngineLimits
 from ramet.api.results import LabelScores, RequestOutput
 from ramet.api.stats import Stats
 from ramet.engine.core import Engine
 from ramet.front.collector import Collector
 from ramet.front.door import FrontDoor
-from ramet.front.intake import Conversations, Params, Priority
+from ramet.front.intake import Conversations, LabelsOrIds, Params, Priority
 from ramet.front.job import Job, Result
-from ramet.front.prompts import Prompts, TokenIds
+from ramet.front.prompts import Prompts
 
 Feed = Callable[[bool], Sequence[Job[Any]] | None]
 """Called before each step, with whether every job so far is done: only then should it block.
@@ -78,13 +79,16 @@ class LLM(FrontDoor):
     def score_labels(
         self,
         prompts: Prompts,
-        label_token_ids: TokenIds,
+        label_token_ids: LabelsOrIds,
         *,
         use_tqdm: bool = True,
         priority: Priority = 0,
         cache_salt: str | None = None,
     ) -> LabelScores:
-        """Each label's exact logit and log-probability as the token after each prompt."""
+        """Each label's exact logit and log-probability as the token after each prompt.
+
+        A label is a token id, a word or a list of spellings, whose probabilities are summed.
+        """
         job = self.intake.score_labels(prompts, label_token_ids, priority, cache_salt)
         return self._finish(job, use_tqdm)
 
@@ -122,6 +126,24 @@ class LLM(FrontDoor):
     def stats(self) -> Stats:
         with self._turn() as engine:
             return engine.stats()
+
+    def prefill_fairness(self) -> FairnessStatus:
+        """How prefill shares the device with decoding now."""
+        with self._turn() as engine:
+            return engine.prefill_fairness()
+
+    def set_prefill_fairness(
+        self,
+        prefill_compute_share: float | str | None = None,
+        prefill_compute_half_life: float | str | None = None,
+    ) -> FairnessStatus:
+        """Replaces both settings at once, between steps. With neither, sharing is off."""
+        share = PrefillShare(
+            prefill_compute_share=prefill_compute_share,
+            prefill_compute_half_life=prefill_compute_half_life,
+        )
+        with self._turn() as engine:
+            return engine.set_prefill_fairness(share)
 
     def close(self) -> None:
         """Frees the model and its cache. Closing again does nothing."""

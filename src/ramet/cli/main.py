@@ -8,6 +8,7 @@ import typer
 import ramet
 from ramet.api.errors import InvalidInputError, RametError
 from ramet.cli.generate import generate
+from ramet.cli.rerank import rerank
 
 app = typer.Typer(
     add_completion=False,
@@ -16,6 +17,7 @@ app = typer.Typer(
     rich_markup_mode=None,  # Rich's tables cut long flags short at 80 columns.
 )
 app.command()(generate)
+app.command()(rerank)
 
 
 def _print_version(wanted: bool) -> None:

@@ -5,11 +5,12 @@ from ramet.api.options import EngineOptions
 from ramet.api.sampling import SamplingParams
 from ramet.api.settings import Settings
 from ramet.cli.declarations import declarations
+from ramet.rerank.settings import RerankSettings, RunOptions
 
 _INTRODUCTION = """\
 # Options
 
-<!-- Written by `make docs` from the declarations in src/ramet/api/. Edit those, not this page. -->
+<!-- Written by `make docs` from the declarations in src/ramet/. Edit those, not this page. -->
 
 An unknown name or a bad value is refused before any work starts. On the command line,
 `max_model_len` is `--max-model-len`, a bool is `--name` or `--no-name`, a list is a repeated flag
@@ -28,6 +29,12 @@ _SECTIONS: list[tuple[str, str, type[Settings]]] = [
         SamplingParams,
     ),
     ("Chat options", "Keyword arguments of `chat` and `stream_chat`.", ChatOptions),
+    (
+        "Reranker settings",
+        "Keyword arguments of `Reranker`, and flags of `ramet rerank`.",
+        RerankSettings,
+    ),
+    ("Run options", "Further flags of `ramet rerank`.", RunOptions),
 ]
 
 

@@ -126,7 +126,11 @@ class Reranker(Generic[Door]):
         """
         options = _CallOptions(
             top_k=top_k,
-            max_tokens_per_doc=max_tokens_per_doc,
+            max_tokens_per_doc=(
+                self.settings.max_tokens_per_doc
+                if max_tokens_per_doc is None
+                else max_tokens_per_doc
+            ),
             priority=priority,
             cache_salt=cache_salt,
         )
@@ -147,17 +151,18 @@ class Reranker(Generic[Door]):
     ) -> Rounds:
         checks.read_priorities(options.priority, 1)
         checks.check_cache_salt(options.cache_salt)
-        searches = read_searches(queries, documents)
+        context = self.llm.limits.max_model_len
+        searches = read_searches(queries, documents, options.max_tokens_per_doc or context)
         ask = partial(self._ask, options)
         # A query that cannot fit should be refused now, and not after hours of work on the others.
         for search in searches[1:]:
-            if search.documents and len(search.query) > self.llm.limits.max_model_len // 8:
+            if search.documents and len(search.query) > context // 8:
                 shown = min(len(search.documents), self.settings.documents_per_prompt)
                 ask([Question(search, tuple(range(shown)))])
         return Rounds(searches, self._sort, options.top_k, ask, self._judge.read, on_ranked)
 
     def _ask(self, options: _CallOptions, questions: Sequence[Question]) -> Job[Any]:
-        if max_tokens := options.max_tokens_per_doc or self.settings.max_tokens_per_doc:
+        if max_tokens := options.max_tokens_per_doc:
             cut_documents(self.llm.intake.tokenizer, questions, max_tokens)
         return self._judge.ask(questions, options.priority, options.cache_salt)
 

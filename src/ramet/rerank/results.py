@@ -29,4 +29,4 @@ class Ranking(list[Hit]):
 
 
 class RerankWarning(UserWarning):
-    """The model is not answering in the form that it was asked for, so the order means little."""
+    """The order is likely to be poor, as when the model does not answer in the form asked for."""

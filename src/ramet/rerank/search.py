@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 from ramet.api.errors import InvalidInputError
 from ramet.text.tokenizer import Tokenizer, check_unicode
 
+_MOST_CHARACTERS_PER_TOKEN = 128
+
 
 @dataclass(slots=True)
 class Search:
@@ -27,7 +29,9 @@ class Question(NamedTuple):
         return [self.search.documents[index] for index in self.group]
 
 
-def read_searches(queries: Any, documents: Any) -> list[Search]:
+def read_searches(queries: Any, documents: Any, max_tokens: int) -> list[Search]:
+    """Drops text that lies far beyond `max_tokens`, which could take seconds to tokenise."""
+    longest = _MOST_CHARACTERS_PER_TOKEN * max_tokens
     queries, lists = _as_list(queries, "queries"), _as_list(documents, "documents")
     if len(queries) != len(lists):
         raise InvalidInputError(f"got {len(lists)} lists of documents for {len(queries)} queries")
@@ -41,7 +45,7 @@ def read_searches(queries: Any, documents: Any) -> list[Search]:
         for index, text in enumerate(texts):
             if not (type(text) is str and text.isascii()):
                 _check_text(text, f"document {index} of {name}")
-        searches.append(Search(name, query, texts))
+        searches.append(Search(name, query, [text[:longest] for text in texts]))
     return searches
 
 

@@ -135,3 +135,26 @@ class RerankSettings(Settings):
         if self.document_template is not None:
             check_template("document_template", self.document_template, ("label", "document"))
         return self
+
+
+class RunOptions(Settings):
+    depth: PositiveInt = 100
+    """The hits of each query to rerank. Those below follow in their first-stage order."""
+
+    top_k: PositiveInt = 10
+    """The places that a sorting method must settle. Scoring methods order the whole depth."""
+
+    fuse: Annotated[float, Field(ge=0, le=1e6)] = 0.0
+    """Rank by the model's z-scores plus this multiple of the first stage's. 1 weighs them alike."""
+
+    lowercase_queries: bool = False
+    """Lower-case the queries, for collections that keep them in capitals."""
+
+    judged_only: bool = False
+    """Rerank and write only the queries that `--qrels` judges."""
+
+    measures: Annotated[tuple[Text, ...], Field(min_length=1)] | None = None
+    """What to compute with `--qrels`, as ir-measures names it: `AP(rel=2)`. Default: `nDCG@10`."""
+
+    tag: Annotated[str, Field(pattern=r"^\S+$")] = "ramet"
+    """The last column of the written run."""

@@ -1,0 +1,61 @@
+"""`ramet rerank`."""
+
+import sys
+import warnings
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from ramet.api.options import EngineOptions
+from ramet.cli.flags import with_settings_flags
+from ramet.rerank.settings import RerankSettings, RunOptions
+
+
+def _file(help_text: str) -> Any:
+    return typer.Option(help=help_text, metavar="FILE", readable=False)
+
+
+@with_settings_flags
+def rerank(
+    model: Annotated[str, typer.Argument(help="A Hugging Face Hub id or a folder.")],
+    corpus: Annotated[Path, _file("The documents: BEIR JSONL, or TSV of id and text.")],
+    queries: Annotated[Path, _file("The queries, in the same forms.")],
+    run: Annotated[Path, _file("The first stage: a TREC run, or MS MARCO's three columns.")],
+    output: Annotated[Path, _file("The TREC run to write.")],
+    run_options: RunOptions,
+    settings: RerankSettings,
+    options: EngineOptions,
+    qrels: Annotated[Path | None, _file("TREC or BEIR judgements to evaluate with.")] = None,
+) -> None:
+    """Rerank the top of a first-stage run. Any file may be gzipped, with a name ending in .gz."""
+    from ramet.rerank.experiment import Experiment
+    from ramet.rerank.files.trec import check_output, write_run
+
+    console = Console(stderr=True)
+    with warnings.catch_warnings():
+        warnings.showwarning = _show_warning
+        check_output(output, filter(None, [corpus, queries, run, qrels]))
+        with console.status("Reading the files"):
+            experiment = Experiment(corpus, queries, run, qrels, run_options)
+
+        from ramet.llm import LLM
+        from ramet.rerank.reranker import Reranker
+
+        with LLM(**options.given()) as llm:
+            reranker = Reranker(llm, **settings.given())
+            columns = *Progress.get_default_columns(), MofNCompleteColumn()
+            with Progress(*columns, console=console, refresh_per_second=2) as progress:
+                name = reranker.trained or settings.method
+                task = progress.add_task(name, total=len(experiment.first_stage))
+                reranked = experiment.rerank(reranker, lambda: progress.advance(task))
+
+    write_run(output, reranked, run_options.tag)
+    for line in experiment.report(reranked):
+        print(line)
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    print("warning:", message, file=sys.stderr)

@@ -1,0 +1,1 @@
+"""The files of a retrieval experiment: texts, runs and judgements."""
