@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from ramet.api.chat import ChatOptions, Conversation
 from ramet.api.errors import InvalidInputError
+from ramet.api.fairness import FairnessStatus, PrefillShare
 from ramet.api.messages import EngineLimits
 from ramet.api.results import CompletionDelta, LabelScores, RequestOutput
 from ramet.api.sampling import SamplingParams
@@ -149,10 +150,27 @@ class AsyncLLM(FrontDoor):
 
     async def run(self, build: Callable[[], Job[Result]]) -> Result:
         """Runs the job that `build` makes with `self.intake`. It is called in another thread."""
-        job = await self._off_loop(build)
+        job = await self.off_loop(build)
         with self._switchboard.running(job):
             await self._switchboard.wait_for_news(job)
         return job.result()
+
+    async def follow(self, job: GenerationJob) -> AsyncGenerator[list[CompletionDelta], None]:
+        """Runs a job that was built with `stream=True`, and yields all that is new each time."""
+        with self._switchboard.running(job):
+            done = False
+            while not done:
+                deltas, done = await self._switchboard.next_deltas(job)
+                yield deltas
+
+    async def off_loop(self, build: Callable[[], Built]) -> Built:
+        """Calls `build` in one of the threads that tokenise, so that the event loop goes on."""
+        self.check_open()
+        return await asyncio.wrap_future(self._intake_threads.submit(build))
+
+    def check_open(self) -> None:
+        """Raises the `EngineError` that ended the engine, if one has."""
+        self._switchboard.check_open()
 
     async def reset_prefix_cache(self) -> None:
         """Later requests reuse nothing that was computed before."""
@@ -160,6 +178,20 @@ class AsyncLLM(FrontDoor):
 
     async def stats(self) -> Stats:
         return await self._call("stats")
+
+    async def prefill_fairness(self) -> FairnessStatus:
+        return await self._call("prefill_fairness")
+
+    async def set_prefill_fairness(
+        self,
+        prefill_compute_share: float | str | None = None,
+        prefill_compute_half_life: float | str | None = None,
+    ) -> FairnessStatus:
+        share = PrefillShare().replace(
+            prefill_compute_share=prefill_compute_share,
+            prefill_compute_half_life=prefill_compute_half_life,
+        )
+        return await self._call("set_prefill_fairness", share)
 
     def close(self) -> None:
         """Fails unfinished requests, frees the model and ends every thread."""
@@ -179,23 +211,18 @@ class AsyncLLM(FrontDoor):
         if self._streams.setdefault(key, stream) is not stream:
             raise InvalidInputError(f"request_id {request_id!r} is in use")
         try:
-            job = await self._off_loop(build)
+            job = await self.off_loop(build)
             with self._switchboard.running(job):
                 stream.job = job
                 if stream.aborted:
                     self._switchboard.abort(job)
-                while True:
-                    await self._switchboard.wait_for_news(job)
-                    for delta in self._switchboard.take_deltas(job):
+                done = False
+                while not done:
+                    deltas, done = await self._switchboard.next_deltas(job)
+                    for delta in deltas:
                         yield delta
-                        if delta.request is not None:
-                            return
         finally:
             del self._streams[key]
 
-    async def _off_loop(self, build: Callable[[], Built]) -> Built:
-        self._switchboard.check_open()
-        return await asyncio.wrap_future(self._intake_threads.submit(build))
-
-    async def _call(self, method: str) -> Any:
-        return await asyncio.wrap_future(self._switchboard.transport.call(method))
+    async def _call(self, method: str, *arguments: Any) -> Any:
+        return await asyncio.wrap_future(self._switchboard.transport.call(method, *arguments))

@@ -138,7 +138,7 @@ class LLM(FrontDoor):
         prefill_compute_half_life: float | str | None = None,
     ) -> FairnessStatus:
         """Replaces both settings at once, between steps. With neither, sharing is off."""
-        share = PrefillShare(
+        share = PrefillShare().replace(
             prefill_compute_share=prefill_compute_share,
             prefill_compute_half_life=prefill_compute_half_life,
         )

@@ -24,7 +24,7 @@ class GenerationJob(Job[list[RequestOutput]]):
         stream: bool,
     ) -> None:
         requests: list[EngineRequest] = []
-        self._results: list[RequestOutput] = []
+        self.results: list[RequestOutput] = []  # By prompt. They fill in as the job runs.
         self._owners: list[RequestOutput] = []  # By request.
         each = zip(prompts, texts, sampling_params, priorities, strict=True)
         for prompt, text, params, priority in each:
@@ -49,13 +49,14 @@ class GenerationJob(Job[list[RequestOutput]]):
                     samples[0].score_from = 1
                     samples[0].score_alternatives = params.prompt_logprobs
             requests += samples
-            self._results.append(result)
+            self.results.append(result)
             self._owners += [result] * params.n
         super().__init__(requests)
         self._tokenizer = tokenizer
         self._stream = stream
         self._running: dict[int, Sample] = {}
         self._unread: dict[int, Sample] = {}  # Streamed samples that grew since the last read.
+        self._completed: list[RequestOutput] = []  # Prompts that ended since the last read.
 
     @property
     def has_news(self) -> bool:
@@ -87,10 +88,13 @@ class GenerationJob(Job[list[RequestOutput]]):
         """One for each sample that grew, however many steps have passed."""
         if self.error is not None:
             raise self.error
-        deltas = [sample.take_delta() for sample in self._unread.values()]
+        deltas = [sample.take_delta(index) for index, sample in self._unread.items()]
         self._unread.clear()
-        if self.done and deltas:
-            (deltas[-1].request,) = self._result()
+        if self._completed:
+            last = {id(self._owners[delta.index]): delta for delta in deltas}
+            for result in self._completed:
+                last[id(result)].request = result
+            self._completed.clear()
         return deltas
 
     def _growing(self, index: int) -> Sample:
@@ -109,8 +113,10 @@ class GenerationJob(Job[list[RequestOutput]]):
         if not result.outputs:
             result.prompt_token_ids = self.requests[index].prompt.tolist()
         result.outputs.append(self._running.pop(index).output)
+        params = self.requests[index].params
+        if params is not None and len(result.outputs) == params.n:
+            result.outputs.sort(key=lambda output: output.index)
+            self._completed.append(result)
 
     def _result(self) -> list[RequestOutput]:
-        for result in self._results:
-            result.outputs.sort(key=lambda output: output.index)
-        return self._results
+        return self.results

@@ -70,12 +70,12 @@ class Sample:
             self._pieces.append(self._detokenizer.flush())
             output.text = "".join(self._pieces)
 
-    def take_delta(self) -> CompletionDelta:
+    def take_delta(self, index: int) -> CompletionDelta:
         output, new = self.output, slice(self._tokens_sent, None)
         text = "".join(self._pieces[self._pieces_sent :])
         self._tokens_sent, self._pieces_sent = len(output.token_ids), len(self._pieces)
         return CompletionDelta(
-            output.index,
+            index,
             text,
             output.token_ids[new],
             None if output.token_logprobs is None else output.token_logprobs[new],

@@ -59,9 +59,11 @@ class Switchboard:
             news = self._waiting[job] = asyncio.get_running_loop().create_future()
         await news
 
-    def take_deltas(self, job: GenerationJob) -> list[CompletionDelta]:
+    async def next_deltas(self, job: GenerationJob) -> tuple[list[CompletionDelta], bool]:
+        """Waits for a streamed job's next deltas. Also returns whether they are its last."""
+        await self.wait_for_news(job)
         with self._lock:
-            return job.take_deltas()
+            return job.take_deltas(), job.done
 
     def receive(self, output: StepOutput) -> None:
         with self._lock:
