@@ -1,5 +1,7 @@
 """One engine: a scheduler and a runner, a step at a time."""
 
+import time
+
 from ramet.api.errors import EngineError
 from ramet.api.fairness import FairnessStatus, PrefillShare
 from ramet.api.messages import EngineRequest, StepInput, StepOutput
@@ -15,11 +17,17 @@ from ramet.scheduler.core import Scheduler
 from ramet.scheduler.plan import Plan
 
 
+# A step is planned this long before the one in flight should end, and this share of it sooner.
+PLANNING_SECONDS = 0.002
+PREDICTION_MARGIN = 0.12
+
+
 class Engine:
     """To be called from one thread at a time."""
 
     _scheduler: Scheduler
     _in_flight: tuple[Plan, PendingResult] | None
+    _in_flight_since: float | None  # Known only if the host saw the step before it end.
 
     def __init__(self, options: EngineOptions) -> None:
         self._options = options
@@ -54,8 +62,21 @@ class Engine:
         if self._overlap:
             due, self._in_flight = self._in_flight, due
         if due:
-            self._scheduler.settle(due[0], due[1].wait())
+            on_time = not due[1].ready()
+            result = due[1].wait()
+            self._in_flight_since = time.perf_counter() if on_time else None
+            self._scheduler.settle(due[0], result)
         return self._scheduler.take_output()
+
+    def seconds_to_spare(self) -> float:
+        """How long a caller can wait for further requests, before `step`, at no cost to the device.
+
+        A request that makes the next step gets its first token a whole step sooner.
+        """
+        if self._in_flight is None or self._in_flight_since is None or not self._compute.share:
+            return 0.0
+        lasts = (1 - PREDICTION_MARGIN) * self._scheduler.seconds_in_flight() - PLANNING_SECONDS
+        return max(self._in_flight_since + lasts - time.perf_counter(), 0.0)
 
     def recover(self) -> None:
         """After an interrupted step, drop every request and the prefix cache.
@@ -85,7 +106,7 @@ class Engine:
             self._start_afresh(self.stats())
 
     def _start_afresh(self, totals: Stats) -> None:
-        self._in_flight = None
+        self._in_flight = self._in_flight_since = None
         self._scheduler = Scheduler(
             self.limits,
             self._runner.tiling,

@@ -55,7 +55,7 @@ def choose_tiling(like: Tensor, heads: int, kv_heads: int, head_dim: int) -> Til
         max_shared_queries=4096,
         target_items=triton.cdiv(2 * launch.multiprocessors(like.device), kv_heads),
         piece_multiple=tile.keys,
-        long_piece=2048,
+        long_piece=4096,
     )
 
 

@@ -59,14 +59,18 @@ def _choose_tile(x: Tensor, linear: Linear, *, gate: bool) -> Tile | None:
     if not launch.is_hopper_or_later(x.device) or x.dtype.itemsize != 2:
         return None
     rows, (outputs, inputs) = len(x), linear.weight.shape
+    narrow, small = outputs <= 2048, inputs * outputs <= 2**23
     if rows > 64:
-        wide = gate and inputs <= 1024 and rows >= 1024
-        return Tile(128, 128, 64, lanes=1, stages=3, warps=8, prefetch=0) if wide else None
-    if outputs <= 2048 and rows <= 32:
-        return Tile(16, 16, 128, lanes=4, stages=5, prefetch=8192)
-    if rows <= 16:
-        return Tile(16, 32, 64, lanes=4, stages=5)
-    return Tile(64, 64, 128, lanes=1, stages=4) if gate else None
+        saves_a_pass = gate and inputs <= 1024 and rows >= 1024
+        return Tile(128, 128, 64, lanes=1, stages=3, warps=8, prefetch=0) if saves_a_pass else None
+    if narrow and not gate:
+        return Tile(16, 16, 128, lanes=4, stages=5, prefetch=8192) if rows <= 32 else None
+    if rows > 16:
+        wide = Tile(64, 32, 128, lanes=1, stages=5) if small else None
+        return Tile(64, 64, 128, lanes=1, stages=4) if gate else wide
+    if gate or small:
+        return Tile(16, 64, 128, lanes=1, stages=4, prefetch=512)
+    return Tile(16, 16, 64, lanes=4, stages=5) if inputs <= 4096 else None
 
 
 def fused_linear(

@@ -32,7 +32,7 @@ class Tiling:
 
     @property
     def max_cuts(self) -> int:
-        return 8 * self.target_items
+        return 4 * self.target_items
 
     def piece_length(self, total: int) -> int:
         """Few items keep merging cheap; many make the device's last round of them short."""

@@ -77,7 +77,7 @@ class Runner:
         self._readout = Readout(model, self._state, self._settings, self._queue, sizes.logit_rows)
         if self.on_gpu:
             # The step on the device is all padding so far, so these write nothing to the cache.
-            self._forward(sizes.step_tokens, sizes.step_tokens)
+            self._readout.warm_up(self._forward(sizes.step_tokens, sizes.step_tokens))
         if graphs:
             self._forward.capture(graphs)
 

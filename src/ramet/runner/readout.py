@@ -28,6 +28,9 @@ class PendingResult:
     draws: Collect | None
     probes: Collect | None
 
+    def ready(self) -> bool:
+        return isinstance(self.done, float) or self.done.query()
+
     def wait(self) -> StepResult:
         seconds = wait_and_time(self.started, self.done)
         draws, probes = (collect() if collect else None for collect in (self.draws, self.probes))
@@ -49,6 +52,11 @@ class Readout:
         drawn = self._draw(states, draws) if len(draws.rows) else None
         probed = self._probe(states, probes) if probes else None
         return PendingResult(started, self._queue.mark(), drawn, probed)
+
+    def warm_up(self, states: Tensor) -> None:
+        """cuBLAS loads a kernel when a shape first needs it, and stalls the device to do so."""
+        for count in range(1, self._chunk + 1):
+            self._compute_logits(states[:count])
 
     def _draw(self, states: Tensor, draws: Draws) -> Collect:
         count, state, settings = len(draws.rows), self._state, self._settings

@@ -10,8 +10,8 @@ from ramet.scheduler.cost_model import CostModel, Work
 AUTO_START, AUTO_LOW, AUTO_HIGH = 0.4, 0.2, 0.8
 EVEN_PRESSURE = 1.1  # An auto share holds still while the two pressures are within this factor.
 # Errors are made good over several steps, and never by a step much longer than its allowance.
-REPAID_PER_STEP = 0.25
-MAX_CREDIT = 0.5  # In allowances.
+REPAID_PER_STEP = 0.1
+MAX_CREDIT = 1.5  # In allowances.
 MAX_DEBT = 8.0
 
 
@@ -48,6 +48,7 @@ class StepBudget:
 
             if too_long(count):
                 count = bisect.bisect_left(range(1, count), True, key=too_long)
+                count = max(_round_size(self.work.tokens + count) - self.work.tokens, 0) or count
             # A first token always runs, or a share too small for one would never be used.
             if not count and not self.work.prefill_pairs and limit > spent:
                 count = min(wanted, 1)
@@ -84,8 +85,8 @@ class ComputeShare:
     def budget(self, decodes: Work, step_tokens: int) -> StepBudget:
         seconds = math.inf
         if self.share and decodes.tokens:
-            odds = self.share / (1 - self.share)
-            seconds = odds * self.model.seconds(decodes) + REPAID_PER_STEP * self._credit
+            allowance = self.share / (1 - self.share) * self.model.seconds(decodes)
+            seconds = allowance + REPAID_PER_STEP * self._credit
         return StepBudget(self.model, decodes, step_tokens - decodes.tokens, seconds)
 
     def settle(self, charge: Charge, seconds: float) -> float:
@@ -120,3 +121,9 @@ class ComputeShare:
         else:
             return
         self.share = goal + (self.share - goal) * 0.5 ** (seconds / self.half_life)
+
+
+def _round_size(tokens: int) -> int:
+    """Down to three leading bits. Such a step fills its CUDA graph and its products' tiles."""
+    spare_bits = max(tokens.bit_length() - 3, 0)
+    return tokens >> spare_bits << spare_bits

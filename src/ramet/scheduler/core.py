@@ -129,6 +129,10 @@ class Scheduler:
         if result.draws:
             self._settle_draws(plan.draws, result.draws)
 
+    def seconds_in_flight(self) -> float:
+        """How long the steps that are not yet settled should take."""
+        return sum(self.compute.model.seconds(charge.work) for charge in self._charges)
+
     def take_output(self) -> StepOutput:
         """What has happened since the last call, which must follow every `settle`."""
         output, self._output = self._output, StepOutput()

@@ -41,7 +41,7 @@ class CostModel:
         self._moments: Floats = np.zeros(size)
         self._costs = [0.0] * size
         self._fitted = True
-        self._most = Work()
+        self._most_tokens = 0
 
     def observe(self, work: Work, seconds: float) -> None:
         scaled = np.array(work.features()) / max(seconds, 1e-7)
@@ -49,12 +49,11 @@ class CostModel:
         self._gram += scaled[:, None] * scaled
         self._moments = FORGETTING * self._moments + scaled
         self._fitted = False
-        if work.tokens > self._most.tokens:
-            self._most = work
+        self._most_tokens = max(self._most_tokens, work.tokens)
 
     def has_seen_the_like_of(self, work: Work) -> bool:
         """Far beyond the steps that were measured, a prediction is only a guess."""
-        return work.tokens <= 2 * self._most.tokens + BENDS[1]
+        return work.tokens <= 2 * self._most_tokens + BENDS[1]
 
     def seconds(self, work: Work) -> float:
         if not self._fitted:
