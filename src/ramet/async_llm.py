@@ -21,9 +21,9 @@ from ramet.api.sampling import SamplingParams
 from ramet.api.stats import Stats
 from ramet.front.door import FrontDoor
 from ramet.front.generation import GenerationJob
-from ramet.front.intake import Conversations, Params, Priority
+from ramet.front.intake import Conversations, LabelsOrIds, Params, Priority
 from ramet.front.job import Job, Result
-from ramet.front.prompts import Prompt, Prompts, TokenIds
+from ramet.front.prompts import Prompt, Prompts
 from ramet.front.switchboard import Switchboard
 from ramet.front.thread_transport import ThreadTransport
 from ramet.front.transport import Receiver, Transport
@@ -87,7 +87,7 @@ class AsyncLLM(FrontDoor):
     async def score_labels(
         self,
         prompts: Prompts,
-        label_token_ids: TokenIds,
+        label_token_ids: LabelsOrIds,
         *,
         use_tqdm: bool = False,
         priority: Priority = 0,
