@@ -23,12 +23,13 @@ class StopFinder:
         if matches:
             end, start, self.found = min(matches)
             return window[: end if self._include_stop else start]
-        certain = min(_partial_match_start(window, stop) for stop in self._stops)
+        certain = min(partial_match_start(window, stop) for stop in self._stops)
         self.held = window[certain:]
         return window[:certain]
 
 
-def _partial_match_start(window: str, stop: str) -> int:
+def partial_match_start(window: str, stop: str) -> int:
+    """Where the end of `window` could become `stop`, or else its length."""
     start = window.find(stop[0], max(0, len(window) - len(stop) + 1))
     while start >= 0 and not stop.startswith(window[start:]):
         start = window.find(stop[0], start + 1)

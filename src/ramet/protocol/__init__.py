@@ -1,0 +1,1 @@
+"""OpenAI, Cohere and SGLang wire formats: a body becomes a job, and its result becomes JSON."""

@@ -1,0 +1,144 @@
+"""What completions and chat completions have in common."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import Field, create_model, model_validator
+
+from ramet.api.errors import InvalidInputError
+from ramet.api.fairness import expecting
+from ramet.api.results import CompletionDelta, CompletionOutput, RequestOutput
+from ramet.api.sampling import SamplingParams
+from ramet.front.generation import GenerationJob
+from ramet.protocol.limits import MAX_STOP_CHARACTERS, MAX_STOP_TOKENS, MAX_STOPS
+from ramet.protocol.served import ServedModel
+from ramet.protocol.wire import Json, TokenIds, Wire, WorkRequest
+
+# The other sampling parameters have the same names, types and meanings on the wire.
+_DIFFERENT = {"n", "stop", "stop_token_ids", "max_tokens", "logprobs", "prompt_logprobs"}
+_SAME: dict[str, Any] = {
+    name: (field.annotation, field)
+    for name, field in SamplingParams.model_fields.items()
+    if name not in _DIFFERENT and name != "detokenize"
+}
+if TYPE_CHECKING:
+    _SamplingFields = WorkRequest
+else:
+    _SamplingFields = create_model("_SamplingFields", __base__=WorkRequest, **_SAME)
+
+_Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARACTERS)]
+
+
+class StreamOptions(Wire):
+    include_usage: bool = False
+    """End the stream with a chunk that has `usage` and no choices."""
+
+    continuous_usage_stats: bool = False
+    """Put the usage so far in every chunk."""
+
+    include_obfuscation: Literal[False] = False
+
+
+class ResponseFormat(Wire):
+    type: Literal["text"]
+
+
+class GenerationRequest(_SamplingFields):
+    n: Annotated[int, Field(ge=1)] = 1
+    stop: Annotated[
+        _Stop | Annotated[list[_Stop], Field(max_length=MAX_STOPS, fail_fast=True)],
+        expecting(f"one or up to {MAX_STOPS} strings of 1 to {MAX_STOP_CHARACTERS} characters"),
+    ] = Field(default_factory=list)
+    stop_token_ids: Annotated[TokenIds, Field(max_length=MAX_STOP_TOKENS)] = Field(
+        default_factory=list
+    )
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    response_format: ResponseFormat | None = None
+
+    @model_validator(mode="after")
+    def _check_stream_options(self) -> Self:
+        if self.stream_options is not None and not self.stream:
+            raise ValueError("stream_options needs stream=true")
+        return self
+
+    def check(self, served: ServedModel) -> None:
+        super().check(served)
+        if self.n > (most := served.limits.max_n):
+            raise InvalidInputError(f"n={self.n} is above the limit of {most} (max_n)")
+
+    @abstractmethod
+    def prepare(self, served: ServedModel, request_id: str, stream: bool) -> "Reply":
+        """Tokenises. With `stream` the reply's job yields deltas, and still has a whole result."""
+
+    def _sampling_params(self, **own: Any) -> SamplingParams:
+        """Fields that the request leaves out, and those of `own` that are None, stay unset."""
+        names = self.model_fields_set & {*_SAME, "n", "stop", "stop_token_ids"}
+        given = {name: getattr(self, name) for name in names}
+        return SamplingParams(**given, **{k: v for k, v in own.items() if v is not None})
+
+
+class Reply(ABC):
+    """Puts one job's results into words: either `whole`, or `chunks` and then `last_chunks`."""
+
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(
+        self, request: GenerationRequest, served: ServedModel, request_id: str, job: GenerationJob
+    ) -> None:
+        self.job = job
+        self._stream_options = request.stream_options or StreamOptions()
+        self._head = {
+            "id": f"{self.id_prefix}-{request_id}",
+            "object": self.chunk_object,
+            "created": int(time.time()),
+            "model": served.name,
+        }
+        self._prompt_tokens = sum(len(r.prompt) for r in job.requests if r.sample_index == 0)
+        self._generated = 0
+
+    def whole(self) -> Json:
+        """For a job that is done. Choices are ordered by prompt, then by sample."""
+        choices: list[Json] = []
+        for result in self.job.result():
+            for output in result.outputs:
+                self._generated += self._count(output)
+                choices.append(self._choice(len(choices), result, output))
+        body = {"object": self.whole_object, "choices": choices, "usage": self._usage()}
+        return self._head | body
+
+    def chunks(self, deltas: Sequence[CompletionDelta]) -> Iterator[Json]:
+        """Each has one choice, which is all that most clients read."""
+        for delta in deltas:
+            self._generated += self._count(delta)
+            for choice in self._stream_choices(delta):
+                chunk = {**self._head, "choices": [choice]}
+                if self._stream_options.continuous_usage_stats:
+                    chunk["usage"] = self._usage()
+                yield chunk
+
+    def last_chunks(self) -> Iterator[Json]:
+        if self._stream_options.include_usage:
+            yield {**self._head, "choices": [], "usage": self._usage()}
+
+    @abstractmethod
+    def _choice(self, index: int, result: RequestOutput, output: CompletionOutput) -> Json: ...
+
+    @abstractmethod
+    def _stream_choices(self, delta: CompletionDelta) -> list[Json]: ...
+
+    def _count(self, output: CompletionOutput) -> int:
+        return len(output.token_ids)
+
+    def _usage(self) -> Json:
+        cached = sum(result.num_cached_tokens for result in self.job.results)
+        return {
+            "prompt_tokens": self._prompt_tokens,
+            "completion_tokens": self._generated,
+            "total_tokens": self._prompt_tokens + self._generated,
+            "prompt_tokens_details": {"cached_tokens": cached},
+        }
