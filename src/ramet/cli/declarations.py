@@ -1,7 +1,7 @@
 """Reads the fields of a `Settings` class, for flags and for the reference page."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
@@ -21,7 +21,7 @@ class Declaration:
 
     @property
     def kind(self) -> Any:
-        """`int`, `tuple`, `Literal` and so on."""
+        """`int`, `tuple`, `Literal` and so on. A number or a word is a `Union`."""
         return get_origin(self.annotation) or self.annotation
 
     @property
@@ -29,6 +29,9 @@ class Declaration:
         """What it takes, in a few words."""
         if self.kind is Literal:
             return "|".join(get_args(self.annotation))
+        if self.kind is Union:
+            members = get_args(self.annotation)
+            return "|".join(replace(self, annotation=member).values for member in members)
         if self.kind is tuple:
             return f"list of {_bare(get_args(self.annotation)[0]).__name__}"
         return str(self.kind.__name__)
@@ -45,5 +48,6 @@ def _bare(annotation: Any) -> Any:
     if get_origin(annotation) is Annotated:
         return _bare(get_args(annotation)[0])
     if get_origin(annotation) in (Union, UnionType):
-        return _bare(next(member for member in get_args(annotation) if member is not NoneType))
+        members = [_bare(member) for member in get_args(annotation) if member is not NoneType]
+        return Union[*members]  # One member stands for itself.
     return annotation

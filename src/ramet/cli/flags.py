@@ -4,7 +4,7 @@ import functools
 import inspect
 import json
 from collections.abc import Callable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Union
 
 import typer
 
@@ -51,6 +51,9 @@ def _flag(declared: Declaration) -> inspect.Parameter:
         taken, text = list[str] | None, f"{text} Repeat the flag for each."
     elif declared.kind is dict:
         metavar = "JSON"
+    elif declared.kind is Union:
+        number, *words = declared.values.split("|")
+        metavar = "|".join([number.upper(), *words])
     elif declared.kind is Literal:
         metavar, text = "NAME", f"{text} One of {declared.values.replace('|', ', ')}."
     if declared.default is not None:

@@ -9,6 +9,7 @@ import ramet
 from ramet.api.errors import InvalidInputError, RametError
 from ramet.cli.generate import generate
 from ramet.cli.rerank import rerank
+from ramet.cli.serve import serve
 
 app = typer.Typer(
     add_completion=False,
@@ -18,6 +19,7 @@ app = typer.Typer(
 )
 app.command()(generate)
 app.command()(rerank)
+app.command()(serve)
 
 
 def _print_version(wanted: bool) -> None:

@@ -6,6 +6,7 @@ from ramet.api.sampling import SamplingParams
 from ramet.api.settings import Settings
 from ramet.cli.declarations import declarations
 from ramet.rerank.settings import RerankSettings, RunOptions
+from ramet.server.options import ServerOptions
 
 _INTRODUCTION = """\
 # Options
@@ -35,6 +36,7 @@ _SECTIONS: list[tuple[str, str, type[Settings]]] = [
         RerankSettings,
     ),
     ("Run options", "Further flags of `ramet rerank`.", RunOptions),
+    ("Server options", "Flags of `ramet serve`.", ServerOptions),
 ]
 
 

@@ -1,0 +1,1 @@
+"""`ramet serve`: HTTP in this process, and the step loop in another."""
