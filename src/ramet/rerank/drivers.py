@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from ramet.async_llm import AsyncLLM
     from ramet.llm import LLM
 
+_BATCHES_AHEAD = 4  # More than one step can use. Taking more would delay the first step.
+
 
 def run_blocking(llm: "LLM", rounds: Rounds) -> None:
     builder = ThreadPoolExecutor(1, "ramet-rerank")  # The tokenizer fans out to its own threads.
@@ -21,7 +23,7 @@ def run_blocking(llm: "LLM", rounds: Rounds) -> None:
     def feed(idle: bool) -> list[Job[Any]] | None:
         for job in [job for job in running if job.done]:
             rounds.settle(running.pop(job), job)
-        while batch := rounds.take():
+        while len(building) < _BATCHES_AHEAD and (batch := rounds.take()):
             building.append((batch, builder.submit(rounds.ask, batch.questions)))
         ready: list[Job[Any]] = []
         while building and (building[0][1].done() or (idle and not ready)):

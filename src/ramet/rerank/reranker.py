@@ -47,6 +47,7 @@ class Reranker(Generic[Door]):
         self.trained: str | None = recipe.name if recipe else None
         """The trained reranker whose prompt and score are in use, if any."""
         self._judge = choose_judge(self.settings, recipe, llm.intake)
+        self._awaited = inspect.iscoroutinefunction(llm.run)
         self._sort = choose_sort(self.settings)
 
     @overload
@@ -81,10 +82,9 @@ class Reranker(Generic[Door]):
         cache_salt: str | None = None,
     ) -> Any:
         """The best `top_k` documents, or all, best first. Sorting methods work less for fewer."""
-        many = cast(Any, self).rank_many(
-            [query], [documents], top_k, max_tokens_per_doc, priority, cache_salt
-        )
-        return _only(many) if inspect.iscoroutine(many) else many[0]
+        options = top_k, max_tokens_per_doc, priority, cache_salt
+        rank = partial(cast(Any, self).rank_many, [query], [documents], *options)
+        return _await_only(rank) if self._awaited else rank()[0]
 
     @overload
     def rank_many(
@@ -135,7 +135,7 @@ class Reranker(Generic[Door]):
             cache_salt=cache_salt,
         )
         prepare = partial(self._prepare, queries, documents, options, on_ranked)
-        if inspect.iscoroutinefunction(self.llm.run):
+        if self._awaited:
             return self._rank_async(prepare)
         rounds = prepare()
         run_blocking(cast("LLM", self.llm), rounds)
@@ -167,5 +167,5 @@ class Reranker(Generic[Door]):
         return self._judge.ask(questions, options.priority, options.cache_salt)
 
 
-async def _only(rankings: Coroutine[Any, Any, list[Ranking]]) -> Ranking:
-    return (await rankings)[0]
+async def _await_only(rank: Callable[[], Coroutine[Any, Any, list[Ranking]]]) -> Ranking:
+    return (await rank())[0]

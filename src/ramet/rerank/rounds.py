@@ -11,7 +11,7 @@ from ramet.rerank.search import Question, Search
 from ramet.rerank.sorts import Group, Sort, Steps
 
 # Batches start small, so that the device has work at once, and double up to a size whose Python
-# work keeps the interpreter lock from the step loop for no more than a millisecond or two.
+# work keeps the interpreter lock from the step loop for only a few milliseconds.
 _FIRST_BATCH = 16
 _LARGEST_BATCH = 128
 _BATCH_CHARACTERS = 2**20

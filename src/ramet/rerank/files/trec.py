@@ -7,6 +7,7 @@ import re
 from array import array
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -26,9 +27,13 @@ Scored = dict[str, float]
 """One query's documents, best first."""
 Qrels = dict[str, dict[str, int]]
 
-_RUN_LAYOUTS = {6: "query Q0 document rank score tag", 3: "query document rank"}
-_QRELS_LAYOUTS = {4: "query 0 document grade", 3: "query document grade"}
-_QUERY_COLUMN = re.compile(r"(q|query|topic)(id|no)?")
+_COLUMN_NAMES = {
+    "query": r"(q|query|topic)(id|no)?",
+    "document": r"(p|doc|document|corpus|passage)(id|no)?",
+    "rank": r"rank",
+    "score": r"score",
+    "grade": r"score|grade|rel|relevance|label",
+}
 
 
 @dataclass(slots=True)
@@ -41,26 +46,17 @@ class Candidates:
 
     def best_first(self) -> Scored:
         documents = list(self.lines)
-        order = np.lexsort((self.ranks, np.negative(self.scores))).tolist()
+        order = np.lexsort((np.array(self.ranks), np.negative(self.scores))).tolist()
         return {documents[place]: self.scores[place] for place in order}
 
 
 def read_run(path: Path) -> dict[str, Candidates]:
     """A run with ranks and no scores gets each rank's negative as its score."""
     run: dict[str, Candidates] = {}
-    header: list[str] = []
-    for number, cells in _read_rows(path, _RUN_LAYOUTS, header):
-        if len(cells) == 6:
-            query, _, document, rank_text, score_text, _ = cells
-            rank = _number(path, number, "rank", rank_text)
-            score = _number(path, number, "score", score_text)
-        elif header[2:] == ["score"]:
-            query, document, score_text = cells
-            rank, score = number, _number(path, number, "score", score_text)
-        else:
-            query, document, rank_text = cells
-            rank = _whole_number(path, number, "rank", rank_text)
-            score = -rank
+    for number, row in _read_rows(path, "query Q0 document rank score tag", "query document rank"):
+        query, document = row["query"], row["document"]
+        rank = _whole_number(path, number, "rank", row["rank"]) if "rank" in row else number
+        score = _number(path, number, "score", row["score"]) if "score" in row else -rank
         if (candidates := run.get(query)) is None:
             candidates = run[query] = Candidates()
         if (first := candidates.lines.setdefault(document, number)) != number:
@@ -73,7 +69,8 @@ def read_run(path: Path) -> dict[str, Candidates]:
 def read_qrels(path: Path) -> Qrels:
     qrels: Qrels = {}
     lines: dict[tuple[str, str], int] = {}
-    for number, (query, *_, document, grade) in _read_rows(path, _QRELS_LAYOUTS, []):
+    for number, row in _read_rows(path, "query 0 document grade", "query document grade"):
+        query, document, grade = row["query"], row["document"], row["grade"]
         if (first := lines.setdefault((query, document), number)) != number:
             raise _duplicate(path, number, query, document, first)
         qrels.setdefault(query, {})[document] = _whole_number(path, number, "grade", grade)
@@ -110,33 +107,50 @@ def write_run(path: Path, run: Mapping[str, Scored], tag: str) -> None:
         partial.unlink(missing_ok=True)
 
 
-def _read_rows(path: Path, layouts: dict[int, str], header: list[str]) -> Iterator[Row]:
-    """Rows in one of `layouts`, the same throughout. Fills `header` if the file has one."""
+def _read_rows(path: Path, *layouts: str) -> Iterator[tuple[int, dict[str, str]]]:
+    """Each row's cells by column: as a header names them, or else in one of `layouts`."""
     first, lines = peek(read_lines(path))
     separator = separator_of(first)
-    rows = read_cells(lines, separator) if separator else ((n, [line]) for n, line in lines)
-    found = False
+    rows = read_cells(lines, separator) if separator else ((n, line.split()) for n, line in lines)
+    number, cells = next(rows)
+    wanted = [column for column in layouts[0].split() if column in _COLUMN_NAMES]
+    if not (places := _header_places(cells, wanted)):
+        yield from _unnamed_rows(path, chain([(number, cells)], rows), layouts, separator)
+        return
+    header_line = number
     for number, cells in rows:
-        names = [] if found or header else [column_name(cell) for cell in cells if cell]
-        if separator in (None, "\t"):  # Runs mix tabs and spaces.
-            cells = " ".join(cells).split()
-        while cells and not cells[-1]:
-            cells.pop()
-        if names and _is_header(cells):
-            header += names if separator else map(column_name, cells)
-            continue
-        if len(cells) not in layouts or not all(len(cell.split()) == 1 for cell in cells):
-            expected = " or ".join(f"'{layout}'" for layout in layouts.values())
-            raise fault(path, number, f"expected {expected}, not {' '.join(cells)!r:.60}")
-        layouts, found = {len(cells): layouts[len(cells)]}, True
-        yield number, cells
-    if not found:
+        row = {column: "".join(cells[place : place + 1]) for column, place in places.items()}
+        for column, text in row.items():
+            if len(text.split()) != 1:
+                raise fault(path, number, f"the {column} {text!r:.40} is empty or has a space")
+        yield number, row
+    if number == header_line:
         raise InvalidInputError(f"{path} has only a header")
 
 
-def _is_header(cells: list[str]) -> bool:
-    has_number = any(re.fullmatch(r"[-+.,\d]+", cell) for cell in cells[2:])
-    return bool(cells and _QUERY_COLUMN.fullmatch(column_name(cells[0]))) and not has_number
+def _header_places(cells: list[str], wanted: list[str]) -> dict[str, int]:
+    """Empty unless the cells name the query, the document and a number."""
+    places = {
+        column: place
+        for column in wanted
+        for place, cell in enumerate(cells)
+        if re.fullmatch(_COLUMN_NAMES[column], column_name(cell))
+    }
+    return places if places.keys() > {"query", "document"} else {}
+
+
+def _unnamed_rows(
+    path: Path, rows: Iterable[Row], layouts: Iterable[str], separator: str | None
+) -> Iterator[tuple[int, dict[str, str]]]:
+    by_width = {len(layout.split()): layout.split() for layout in layouts}
+    for number, cells in rows:
+        words = " ".join(cells).split()  # Runs mix tabs and spaces.
+        misaligned = separator in (",", ";") and words != cells[: len(words)]
+        if len(words) not in by_width or misaligned:
+            expected = " or ".join(repr(" ".join(columns)) for columns in by_width.values())
+            raise fault(path, number, f"expected {expected}, not {' '.join(cells)!r:.60}")
+        by_width = {len(words): by_width[len(words)]}  # The first row settles the layout.
+        yield number, dict(zip(by_width[len(words)], words, strict=True))
 
 
 def _number(path: Path, line: int, name: str, text: str) -> float:
