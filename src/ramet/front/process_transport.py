@@ -85,5 +85,5 @@ class ProcessTransport(Transport):
         if self._gathered:
             tokens, self._gathered = merge_tokens(self._gathered), []
             streams = int(np.count_nonzero(tokens.finishes == Finish.RUNNING.value))
-            self._due = time.monotonic() + streams * SECONDS_PER_STREAM
             self._dispatch(StepOutput(tokens=[tokens]))
+            self._due = time.monotonic() + streams * SECONDS_PER_STREAM

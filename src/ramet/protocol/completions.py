@@ -110,7 +110,8 @@ class CompletionReply(Reply):
                 output.token_ids,
                 output.token_logprobs,
                 output.top_logprobs,
-                self._offsets[index].add(output.token_ids),
+                self._offsets[index],
+                output.text,
             )
             if echoed_logprobs is not None:
                 logprobs = {name: echoed_logprobs[name] + logprobs[name] for name in logprobs}
@@ -129,13 +130,13 @@ class CompletionReply(Reply):
             return text, None
         names = self._served.token_names
         spelled = TextOffsets(names.bytes)
-        offsets = spelled.add(token_ids)
+        logprobs = completion_logprobs(
+            names, token_ids, result.prompt_logprobs, result.prompt_top_logprobs, spelled, text
+        )
         # A tokenizer may put a start token or a space before the text.
         if (added := spelled.end - len(text)) > 0:
-            offsets = [max(offset - added, 0) for offset in offsets]
-        return text, completion_logprobs(
-            names, token_ids, result.prompt_logprobs, result.prompt_top_logprobs, offsets
-        )
+            logprobs["text_offset"] = [max(at - added, 0) for at in logprobs["text_offset"]]
+        return text, logprobs
 
 
 def _without_tokens(output: CompletionOutput) -> CompletionOutput:

@@ -33,9 +33,11 @@ class TextOffsets:
         self._decode = codecs.getincrementaldecoder("utf-8")(errors="replace").decode
         self.end = start
 
-    def add(self, token_ids: Sequence[int]) -> list[int]:
-        lengths = map(len, map(self._decode, map(self._spell, token_ids)))
-        *offsets, self.end = accumulate(lengths, initial=self.end)
+    def add(self, token_ids: Sequence[int], names: Sequence[str], text: str) -> list[int]:
+        """`text` is what the tokens add. Mostly their names spell it, which saves decoding."""
+        spelled_out = "".join(names) == text
+        pieces = names if spelled_out else map(self._decode, map(self._spell, token_ids))
+        *offsets, self.end = accumulate(map(len, pieces), initial=self.end)
         return offsets
 
 
@@ -44,7 +46,8 @@ def completion_logprobs(
     token_ids: Sequence[int],
     logprobs: Sequence[float | None],
     alternatives: Sequence[TopLogprobs | None] | None,
-    offsets: list[int],
+    offsets: TextOffsets,
+    text: str,
 ) -> dict[str, list[Any]]:
     """Each position's `top_logprobs` holds the token itself, even if it is not among the best."""
     tokens = list(map(names.__getitem__, token_ids))
@@ -63,7 +66,7 @@ def completion_logprobs(
         "tokens": tokens,
         "token_logprobs": list(logprobs),
         "top_logprobs": top,
-        "text_offset": offsets,
+        "text_offset": offsets.add(token_ids, tokens, text),
     }
 
 

@@ -10,6 +10,7 @@ from ramet.front.engine_process import EngineProcess
 from ramet.front.process_transport import ProcessTransport
 from ramet.front.transport import Receiver, Transport
 from ramet.models.checkpoint import locate
+from ramet.protocol.logprobs import TokenNames
 from ramet.protocol.served import ServedModel
 from ramet.rerank.reranker import Reranker
 from ramet.server.options import ServerOptions
@@ -35,12 +36,13 @@ class Backend:
         engine, template = process.options, options.read_chat_template()
         source = (engine.tokenizer, None) if engine.tokenizer else (engine.model, engine.revision)
         tokenizer = Tokenizer(load_pretrained(locate(*source, weights=False)))
-        _warm_up(tokenizer, template)
+        token_names = _warm_up(tokenizer, template)
         self.llm = ProcessLLM(process)
         try:
             self.llm.intake.tokenizer = tokenizer
             names = options.served_model_name or (engine.model,)
             self.served = ServedModel(self.llm, names, options, template)
+            self.served.token_names = token_names
             if options.rerank_method or options.rerank_settings:
                 _ = self.reranker  # A method that this model cannot use should fail now.
         except BaseException:
@@ -56,9 +58,15 @@ class Backend:
         self.llm.close()
 
 
-def _warm_up(tokenizer: Tokenizer, template: str | None) -> None:
+def _warm_up(tokenizer: Tokenizer, template: str | None) -> TokenNames:
     """Builds what is otherwise built on first use, while every stream waits."""
     tokenizer.encode_escaped([MARKER])
+    names = TokenNames(tokenizer.token_bytes(skip_special_tokens=False))
+    text_bytes = tokenizer.token_bytes(skip_special_tokens=True)
+    for token_id in range(len(tokenizer.pretrained)):
+        _ = names[token_id]
+        text_bytes.setdefault(token_id, names.bytes[token_id])
     with suppress(InvalidInputError):  # Only chat needs a template, and it will say so.
         hello = [{"role": "user", "content": "Hello"}]
         render_chat(tokenizer, hello, ChatOptions(chat_template=template))
+    return names

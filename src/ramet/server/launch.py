@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 _BACKLOG = 4096
 _POLL_SECONDS = 0.05
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000  # At Python's 700, a chunk or two would start one.
 _LAST_WORDS_SECONDS = 2  # For clients to read the error that ended their request.
 
 log = logging.getLogger("ramet.server")
@@ -51,6 +52,7 @@ def run_server(engine_options: EngineOptions, options: ServerOptions) -> None:
         service = Service(options)
         with _serving_http(service, listener), closing(Backend(process, options)) as backend:
             gc.freeze()  # A full collection over all that is loaded would stall every stream.
+            gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
             try:
                 service.loaded = backend
                 log.info("ready: serving %s", backend.served.name)

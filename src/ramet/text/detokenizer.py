@@ -8,6 +8,7 @@ produce, and is quadratic in a run of tokens that add no whole character.
 import codecs
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 
 import tokenizers
 
@@ -42,8 +43,8 @@ class TokenBytes(dict[int, bytes]):
     def _spell(self, token: str | None) -> bytes:
         if token is None:  # Models pad their vocabulary beyond the tokenizer's.
             return b""
-        if all(character in self._alphabet for character in token):
-            return bytes(self._alphabet[character] for character in token)
+        with suppress(KeyError):  # An added token need not be written in the alphabet.
+            return bytes([self._alphabet[character] for character in token])
         if self._has_byte_tokens and (byte := _BYTE_TOKEN.fullmatch(token)):
             return bytes.fromhex(byte[1])
         # After another token, because SentencePiece drops the first one's leading space.
