@@ -69,7 +69,7 @@ def play(seed):
             simulation.scheduler.add(requests[-1])
         if requests and rng.random() < 0.2:
             aborted.add(victim := rng.randrange(len(requests)))
-            simulation.scheduler.abort(victim)
+            simulation.scheduler.end(victim, Finish.ABORT)
         if rng.random() < 0.03:
             simulation.reset_prefix_cache()
         simulation.step()

@@ -5,6 +5,7 @@ import pytest
 
 from ramet.api.errors import InvalidInputError
 from ramet.api.fairness import FairnessOptions, PrefillShare
+from ramet.api.messages import Finish
 from support.clock import Clocked, prefill_share
 
 POLICIES = ["round-robin", "decode-aware", "shortest-first"]
@@ -25,6 +26,13 @@ def test_a_fixed_share_is_met_inside_mixed_steps(share, lanes):
     assert all(step.decodes == 16 and step.chunks for step in steps)
     assert prefill_share(steps) == pytest.approx(share, abs=0.05)
     assert max(step.seconds / step.decodes_alone for step in steps[10:]) < 1.25 / (1 - share)
+
+
+def test_a_small_share_is_met_beside_many_decodes():
+    clock = Clocked(prefill_compute_share=0.2, rows=600)
+    clock.start_decodes(512)
+    clock.add(32_000)
+    assert prefill_share(clock.run(100)) == pytest.approx(0.2, abs=0.03)
 
 
 def test_chunks_shrink_as_the_context_grows():
@@ -77,12 +85,12 @@ def test_auto_follows_pressure_with_its_half_life(half_life, seconds):
 
     # Prompts that have only just arrived are under less pressure than the decodes that they slow.
     for request_id in backlog:
-        clock.scheduler.abort(request_id)
+        clock.scheduler.end(request_id, Finish.ABORT)
     before, until = status().effective_prefill_compute_share, clock.now + seconds
     while clock.now < until:
         document = clock.add(32_000)
         clock.run(3)
-        clock.scheduler.abort(document)
+        clock.scheduler.end(document, Finish.ABORT)
     assert (status().effective_prefill_compute_share - 0.2) / (before - 0.2) == pytest.approx(
         0.5, abs=0.08
     )
@@ -149,6 +157,27 @@ def test_shortest_first_starves_no_long_prompt():
             clock.add(100)
         clock.step()
     assert clock.token_times[long]
+
+
+def test_shortest_first_starves_no_prompt_of_a_row():
+    clock = Clocked(rows=4, prefill_policy="shortest-first")
+    for step in range(2000):
+        if step == 10:
+            long = clock.add(500)
+        while clock.scheduler.stats().waiting_requests < 5:
+            clock.add(20, max_tokens=5, token=0)
+        clock.step()
+    assert clock.token_times[long]
+
+
+def test_a_burst_of_overdue_prompts_does_not_hold_up_chat():
+    clock = contended(documents=0, prefill_compute_share=0.75, prefill_policy="shortest-first")
+    for _ in range(300):
+        clock.add(1000)
+    for _ in range(30):
+        chat = clock.add(100)
+        clock.run(5)
+        assert clock.token_times[chat]
 
 
 @pytest.mark.parametrize("policy", POLICIES)

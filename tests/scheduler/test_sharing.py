@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from ramet.api.messages import EngineRequest
+from ramet.api.messages import EngineRequest, Finish
 from ramet.api.sampling import SamplingParams
 from ramet.kernels.attention import choose_tiling
 from ramet.kernels.work_list import build_work_list
@@ -59,9 +59,18 @@ def test_a_follower_takes_over_the_prefix_of_an_aborted_leader():
     add(simulation, 1, [0] * 31)
     simulation.step()
     simulation.step()
-    simulation.scheduler.abort(0)
+    simulation.scheduler.end(0, Finish.ABORT)
     simulation.drain()
     assert simulation.scheduler.stats().computed_tokens == 31
+
+
+def test_a_chunked_prompt_is_one_node():
+    simulation = Simulation(64, 1, 4, overlap=True)
+    add(simulation, 0, [0] * 30, max_tokens=9)
+    for _ in range(10):
+        simulation.step()
+    tip = simulation.scheduler.rows.sequences[0].tip
+    assert len(tip.tokens) == tip.end == 30
 
 
 def test_the_least_recently_used_prefix_is_evicted_from_its_end():

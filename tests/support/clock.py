@@ -42,11 +42,11 @@ class Clocked:
         self.in_flight = deque()
         self.noise = np.random.default_rng(0)
 
-    def add(self, length, max_tokens=1, **fields):
-        """A prompt that shares nothing. Returns its id."""
+    def add(self, length, max_tokens=1, token=None, **fields):
+        """A prompt of one token, by default one of its own. Returns its id."""
         self.added += 1
         prompt, params = (
-            np.full(length, self.added, np.int32),
+            np.full(length, self.added if token is None else token, np.int32),
             SamplingParams(max_tokens=max_tokens),
         )
         self.scheduler.add(EngineRequest(self.added, prompt, params, stream=True, **fields))

@@ -11,6 +11,8 @@ from ramet.api.sampling import SamplingParams
 Ints = NDArray[np.integer]
 Floats = NDArray[np.floating]
 
+MAX_LABELS = 4096  # Label tokens in one request. The memory plan counts on it.
+
 
 @dataclass(frozen=True, slots=True)
 class EngineLimits:
@@ -55,6 +57,7 @@ class Finish(IntEnum):
     LENGTH = 2  # Also the end of a request that only scores.
     ABORT = 3
     NOT_FINITE = 4  # The model's logits overflowed; the request's results are void.
+    NO_WEIGHTS = 5  # The weights are half-updated or were discarded; the request is refused.
 
 
 @dataclass(slots=True)
@@ -90,6 +93,7 @@ class Tokens:
     token_ids: Ints  # [tokens]
     logprobs: Floats  # [tokens]
     alternatives: Alternatives | None  # [tokens, k]
+    weight_version: str = "0"  # Of the weights that made these tokens.
 
 
 @dataclass(slots=True)

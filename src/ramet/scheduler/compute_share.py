@@ -48,7 +48,8 @@ class StepBudget:
 
             if too_long(count):
                 count = bisect.bisect_left(range(1, count), True, key=too_long)
-                count = max(_round_size(self.work.tokens + count) - self.work.tokens, 0) or count
+                excess = _excess_over_round_size(self.work.tokens + count)
+                count -= excess if 4 * excess <= count else 0
             # A first token always runs, or a share too small for one would never be used.
             if not count and not self.work.prefill_pairs and limit > spent:
                 count = min(wanted, 1)
@@ -123,7 +124,6 @@ class ComputeShare:
         self.share = goal + (self.share - goal) * 0.5 ** (seconds / self.half_life)
 
 
-def _round_size(tokens: int) -> int:
-    """Down to three leading bits. Such a step fills its CUDA graph and its products' tiles."""
-    spare_bits = max(tokens.bit_length() - 3, 0)
-    return tokens >> spare_bits << spare_bits
+def _excess_over_round_size(tokens: int) -> int:
+    """A step whose size has three significant bits fills its CUDA graph and its products' tiles."""
+    return tokens % (1 << max(tokens.bit_length() - 3, 0))

@@ -67,6 +67,10 @@ class Scheduler:
     def busy(self) -> bool:
         return bool(self._sequences)
 
+    @property
+    def has_output(self) -> bool:
+        return bool(self._output.tokens or self._output.scores)
+
     def add(self, request: EngineRequest) -> None:
         self._arrivals += 1
         rank = (request.priority, self._arrivals)
@@ -79,18 +83,29 @@ class Scheduler:
         self._queue.arrive(sequence)
         self._totals.prompt_tokens += len(request.prompt)
 
-    def abort(self, request_id: int) -> None:
+    def end(self, request_id: int, reason: Finish) -> None:
+        """End a request early, if it has not ended yet."""
         sequence = self._sequences.get(request_id)
         if sequence is None:
             return
-        finish = np.array([Finish.ABORT], np.int8)
+        finish = np.array([reason], np.int8)
         if sequence.row >= 0:
             self._report(np.array([sequence.row]), finish)
             return
         self._queue.remove(self._sequences.pop(request_id))
         ids, counts, cached = np.array([[request_id], [0], [sequence.cached_tokens]])
         nothing = np.empty(0, np.int32), np.empty(0, np.float32)
-        self._output.tokens.append(Tokens(ids, counts, finish, cached, *nothing, None))
+        self._output.tokens.append(
+            Tokens(ids, counts, finish, cached, *nothing, None, self.rows.weight_version)
+        )
+
+    def end_all(self, reason: Finish) -> None:
+        for request_id in list(self._sequences):
+            self.end(request_id, reason)
+
+    def preempt_all(self) -> None:
+        for sequence in list(self.rows.sequences.values()):
+            self._preempt(sequence)
 
     def plan(self) -> Plan | None:
         """The next step, or None if nothing can run until an earlier step is settled."""

@@ -106,7 +106,7 @@ class PrefillPlanner:
         sequence.cached_tokens += skipped
         sequence.reached = max(sequence.reached, end)
         sequence.remaining = goal - end
-        self._queue.served_tokens += end - start
+        self._queue.charge(sequence, end - start)
         self._rows.cached_tokens[row] = sequence.cached_tokens
         self._rows.scheduled[row] = end
         if end < goal:

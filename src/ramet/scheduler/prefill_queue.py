@@ -9,9 +9,10 @@ from ramet.scheduler.sequence import Sequence
 Key = Callable[[Sequence], tuple[int, ...]]
 
 AUTO_LANES = 4
-# Under shortest-first a prompt is overdue once this many times its length has been prefilled
-# since it arrived, and overdue prompts go first.
+# Under shortest-first a prompt is overdue once this many times its length has been served since it
+# arrived. Overdue prompts, the longest overdue first, get half of all service.
 PATIENCE = 8
+LEAST_SERVICE = 32  # A cached prompt computes nothing, but it does take a row from others.
 
 
 def by_arrival(sequence: Sequence) -> tuple[int, ...]:
@@ -75,7 +76,9 @@ class PrefillQueue:
         self._orders = {key: (_Order(key), _Order(key)) for key in keys}
         self._members: set[Sequence] = set()
         self._turns = 0
-        self.served_tokens = 0
+        self._served = 0
+        self._served_as_overdue: set[Sequence] = set()
+        self._owed_to_shortest = 0
         self.backlog_tokens = 0
 
     def __len__(self) -> int:
@@ -85,7 +88,7 @@ class PrefillQueue:
         return sequence in self._members
 
     def arrive(self, sequence: Sequence) -> None:
-        sequence.due = self.served_tokens + PATIENCE * sequence.remaining
+        sequence.due = self._served + PATIENCE * max(sequence.remaining, LEAST_SERVICE)
         self.add_last(sequence)
 
     def add_last(self, sequence: Sequence) -> None:
@@ -95,6 +98,7 @@ class PrefillQueue:
 
     def add(self, sequence: Sequence) -> None:
         self._members.add(sequence)
+        self._served_as_overdue.discard(sequence)
         self.backlog_tokens += sequence.remaining
         for orders in self._orders.values():
             orders[sequence.row >= 0].add(sequence)
@@ -107,11 +111,20 @@ class PrefillQueue:
 
     def choose(self, *, admitting: bool, refilling: bool) -> Sequence | None:
         """The next to serve; unless `admitting`, only among those that have a row."""
-        if self.policy == "shortest-first":
+        if self.policy == "shortest-first" and not self._owed_to_shortest:
             first_due = self._first(by_due, admitting)
-            if first_due and first_due.due < self.served_tokens:
+            if first_due and first_due.due < self._served:
+                self._served_as_overdue.add(first_due)
                 return first_due
         return self._first(by_remaining if refilling else self._key, admitting)
+
+    def charge(self, sequence: Sequence, tokens: int) -> None:
+        """Count the service that a chosen sequence got."""
+        service = max(tokens, LEAST_SERVICE)
+        self._served += service
+        overdue = sequence in self._served_as_overdue
+        self._served_as_overdue.discard(sequence)
+        self._owed_to_shortest = max(self._owed_to_shortest + (service if overdue else -service), 0)
 
     def foremost(self) -> list[Sequence]:
         """Those at the head of any order: the oldest, and the next to be served."""

@@ -17,7 +17,7 @@ class Namespace:
 
 
 class Node:
-    """A run of tokens and their slots. A held node keeps its `end` for as long as it lives."""
+    """Some tokens and their slots. A held node keeps its `end`, unless its only holder grows it."""
 
     __slots__ = ("children", "end", "holds", "namespace", "parent", "slots", "tokens")
 
@@ -106,6 +106,11 @@ class PrefixTree:
 
     def grow(self, tip: Node, tokens: Ints, slots: Ints) -> Node:
         """Add a branch where `follow` stopped. The tree owns both arrays from here on."""
+        if tip.parent and tip.holds == 1 and not tip.children:  # Keeps chunked paths short.
+            tip.tokens = np.concatenate([tip.tokens, tokens])
+            tip.slots = np.concatenate([tip.slots, slots])
+            tip.end += len(tokens)
+            return tip
         child = Node(tip.namespace, tip, tokens, slots)
         child.holds = 1
         return child

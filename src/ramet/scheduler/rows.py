@@ -11,6 +11,8 @@ from ramet.api.messages import Alternatives, EngineLimits, Finish, Ints, Tokens
 from ramet.api.ragged import expand_runs
 from ramet.scheduler.sequence import Sequence
 
+USUAL_STOP_IDS = 16
+
 
 def _sparse_table(shape: tuple[int, int], dtype: DTypeLike) -> NDArray[Any]:
     """Takes memory only where it is written. NumPy's own arrays would ask for huge pages."""
@@ -23,6 +25,7 @@ class Rows:
         self._limits = limits
         self._vacant = list(reversed(range(count)))
         self._admissions = 0
+        self.weight_version = "0"  # It changes only while no row is occupied.
         self.sequences: dict[int, Sequence] = {}  # By row.
 
         by_position = (count, limits.max_model_len)
@@ -41,7 +44,8 @@ class Rows:
         self.alternatives = np.zeros(count, np.int64)
         self.decoding = np.zeros(count, np.bool_)
         self.streaming = np.zeros(count, np.bool_)
-        self.stop_ids = np.full((count, 0), -1, np.int32)  # Padded with -1; widened on demand.
+        self.stop_ids = np.full((count, 0), -1, np.int32)  # Padded with -1.
+        self._stop_counts = np.zeros(count, np.int64)
 
     @property
     def full(self) -> bool:
@@ -68,13 +72,16 @@ class Rows:
             # Alternatives are too large to keep, so they leave in the step that makes them.
             self.streaming[row] = request.stream or bool(params.logprobs)
             eos = () if params.ignore_eos else self._limits.eos_token_ids
-            self._set_stop_ids(row, eos + params.stop_token_ids)
+            self._set_stop_ids(row, {*eos, *params.stop_token_ids})
 
     def vacate(self, row: int) -> None:
         self.sequences.pop(row).row = -1
         self.admission[row] = 0
         self.decoding[row] = False
         self._vacant.append(row)
+        had, self._stop_counts[row] = self._stop_counts[row], 0
+        if had > USUAL_STOP_IDS:  # One request's long list must not slow all later ones.
+            self.stop_ids = self.stop_ids[:, : self._stop_counts.max()].copy()
 
     def runs_below(self, priority: int) -> bool:
         """Whether a running sequence is less urgent than `priority`."""
@@ -113,10 +120,12 @@ class Rows:
             self.tokens[cells],
             self.logprobs[cells],
             newest and newest.at(owners),
+            self.weight_version,
         )
 
-    def _set_stop_ids(self, row: int, stop_ids: tuple[int, ...]) -> None:
+    def _set_stop_ids(self, row: int, stop_ids: set[int]) -> None:
         if (missing := len(stop_ids) - self.stop_ids.shape[1]) > 0:
             self.stop_ids = np.pad(self.stop_ids, ((0, 0), (0, missing)), constant_values=-1)
         self.stop_ids[row] = -1
-        self.stop_ids[row, : len(stop_ids)] = stop_ids
+        self.stop_ids[row, : len(stop_ids)] = [*stop_ids]
+        self._stop_counts[row] = len(stop_ids)
