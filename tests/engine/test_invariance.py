@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 
 from ramet import LLM, SamplingParams
 from support.models import random_tokens
@@ -111,3 +112,12 @@ def test_two_engines_do_not_touch_each_other(tiny_folder, alone):
     with start(tiny_folder) as first, start(tiny_folder, max_num_seqs=3) as second:
         for llm in (first, second, first):
             assert_same(llm.generate(PROMPTS[:4], PARAMS[:4]), alone[:4])
+
+
+def test_a_trainers_torch_settings_do_not_reach_the_engine(tiny_folder, alone):
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        with torch.autocast("cpu"), start(tiny_folder) as llm:
+            assert_same(llm.generate(PROMPTS[:4], PARAMS[:4]), alone[:4])
+    finally:
+        torch.set_default_dtype(torch.float32)

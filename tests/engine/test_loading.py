@@ -90,8 +90,17 @@ def test_a_config_saved_on_windows(folder, encoding):
 def test_options_that_the_model_or_machine_cannot_meet(tiny_folder):
     with pytest.raises(InvalidInputError, match="context of 512"):
         LLM(tiny_folder, max_model_len=513)
+    with pytest.raises(ModelError, match="room for only 50"):
+        LLM(tiny_folder, max_model_len=400, kv_cache_tokens=50)
+    with pytest.raises(InvalidInputError, match="above max_num_batched_tokens"):
+        LLM(tiny_folder, max_num_seqs=64, max_num_batched_tokens=8)
     with pytest.raises(InvalidInputError, match="cuda:99"):
         LLM(tiny_folder, device="cuda:99")
+
+
+def test_the_tokenizers_eos_counts_too(folder, smol_folder):
+    with LLM(folder, device="cpu", tokenizer=smol_folder) as llm:
+        assert llm.limits.eos_token_ids == (2,)
 
 
 def test_a_precision_that_the_gpu_lacks(monkeypatch):

@@ -132,3 +132,23 @@ def test_every_eos_id_ends_a_sequence_and_otherwise_the_context_does(tiny_folder
             assert (output.token_ids, output.finish_reason) == ([eos], "stop")
         [output] = sample(llm, logit_bias={3: 100}, ignore_eos=True)
         assert (output.token_ids, output.finish_reason) == ([3] * (40 - len(PROMPT)), "length")
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("mode", ["raw_logprobs", "temperature_logprobs", "processed_logprobs"])
+def test_logprobs_modes(wide_folder, reference, device, mode):
+    options = {"kv_cache_tokens": 512, "enforce_eager": True}
+    with LLM(wide_folder, device=device, logprobs_mode=mode, **options) as llm:
+        [output] = sample(
+            llm, temperature=0.6, top_k=9, logit_bias={3: 4}, max_tokens=8, logprobs=2
+        )
+    logits = reference.logits(PROMPT + output.token_ids)[len(PROMPT) - 1 : -1].clone()
+    if mode == "processed_logprobs":
+        logits[:, 3] += 4
+        logits = transformers.TopKLogitsWarper(9)(None, logits)
+    expected = (logits / (1 if mode == "raw_logprobs" else 0.6)).log_softmax(1)
+    np.testing.assert_allclose(
+        output.token_logprobs, expected[range(8), output.token_ids], atol=1e-3
+    )
+    alternatives = [list(top.values()) for top in output.top_logprobs]
+    np.testing.assert_allclose(alternatives, expected.topk(2).values, atol=1e-3)

@@ -1,6 +1,6 @@
 """Compile a model's kernels for a GPU that need not be there, and print their shared memory.
 
-python compile_for_card.py FOLDER CAPABILITY DTYPE
+python compile_for_card.py FOLDER CAPABILITY OPTIONS_AS_JSON
 """
 
 import json
@@ -13,13 +13,12 @@ from triton.backends.compiler import GPUTarget
 from ramet.api.options import EngineOptions
 from ramet.engine.warm_up import warm_up_rounds
 from ramet.kernels import launch
-from ramet.models.checkpoint import locate, weight_files
-from ramet.models.spec import read_spec
+from ramet.models.checkpoint import locate
 from ramet.runner.core import Runner
 from ramet.scheduler.core import Scheduler
 
 
-def main(folder, capability, dtype):
+def main(folder, capability, settings):
     shared_bytes = {}
 
     def compile_only(kernel, grid):
@@ -39,8 +38,8 @@ def main(folder, capability, dtype):
     launch.uses_triton = lambda tensor: True
     launch.is_hopper_or_later = lambda device: capability >= 90
 
-    options = EngineOptions(model=folder, device="cpu", dtype=dtype, kv_cache_tokens=64)
-    runner = Runner(options, read_spec(locate(folder)), weight_files(locate(folder)))
+    options = EngineOptions(model=folder, device="cpu", kv_cache_tokens=64, **settings)
+    runner = Runner(options, locate(folder))
     for request in warm_up_rounds(64):
         scheduler = Scheduler(runner.limits, runner.tiling, max_rows=1, max_step_tokens=8)
         scheduler.add(request)
@@ -50,4 +49,4 @@ def main(folder, capability, dtype):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]), sys.argv[3])
+    main(sys.argv[1], int(sys.argv[2]), json.loads(sys.argv[3]))

@@ -7,8 +7,10 @@ import torch
 from ramet.kernels.attention import attend, choose_tiling
 from ramet.kernels.attention_plain import PlainAttention
 from ramet.kernels.attention_work import AttentionWork, DeviceWorkList
+from ramet.kernels.kv_cache import LayerCache
+from ramet.kernels.quantization import FP8, convert_plain
 from ramet.kernels.work_list import Segments, SharedSpans, build_work_list
-from support.kernels import assert_matches, each_dtype, normal
+from support.kernels import assert_matches, each_dtype, moved, normal
 
 # Ten decodes under one span, six of them and a query that is cached under a second, a first
 # token, a chunk of a prompt and a long context.
@@ -60,19 +62,24 @@ def device_work(tiling, table, queries):
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "dim", "window"), [(4, 2, 128, None), (3, 1, 24, None), (1, 1, 64, 33)]
 )
-def test_both_forms_match_obvious_attention(triton_device, dtype, heads, kv_heads, dim, window):
+@pytest.mark.parametrize("fp8", [False, pytest.param(True, marks=pytest.mark.gpu)])
+def test_both_forms_match_obvious_attention(
+    triton_device, dtype, heads, kv_heads, dim, window, fp8
+):
     table = slot_table()
     queries = normal(COUNTS.sum(), heads, dim, dtype=dtype) * 2
-    cache = torch.full((table.numel(), kv_heads, 2, dim), torch.nan, dtype=dtype)
+    entries = torch.full((table.numel(), kv_heads, 2, dim), torch.nan, dtype=dtype)
     for row, end in enumerate(STARTS + COUNTS):
-        cache[table[row, :end]] = normal(end, kv_heads, 2, dim, dtype=dtype, seed=row + 1)
-    expected = obvious_attention(queries, cache, table, window)
+        entries[table[row, :end]] = normal(end, kv_heads, 2, dim, dtype=dtype, seed=row + 1)
+    stored = convert_plain(entries, FP8 if fp8 else dtype)
+    cache = LayerCache(stored.values, stored.scales)
+    entries = cache.read_plain(torch.arange(len(entries)), torch.float32)
+    expected = obvious_attention(queries, entries, table, window)
     tiling = choose_tiling(queries.to(triton_device), heads, kv_heads, dim)
     tiling = replace(tiling, target_items=12, max_shared_queries=32)
 
-    assert_matches(
-        PlainAttention(device_work(tiling, table, queries))(queries, cache, window), expected
-    )
-    queries, cache = queries.to(triton_device), cache.to(triton_device)
+    plain = PlainAttention(device_work(tiling, table, queries))
+    assert_matches(plain(queries, cache, window), expected)
+    queries, cache = queries.to(triton_device), moved(cache, triton_device)
     work = device_work(tiling, table, queries)
     assert_matches(attend(queries, cache, window, work=work, tiling=tiling), expected)

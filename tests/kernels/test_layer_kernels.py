@@ -1,70 +1,121 @@
 import pytest
 import torch
-from torch.nn import functional
 
 from ramet.kernels import linear
 from ramet.kernels.activation import swiglu, swiglu_plain
-from ramet.kernels.linear import Linear, Tile, fused_linear
-from ramet.kernels.norm import Norm, rms_norm, rms_norm_plain
-from ramet.kernels.rotary import Placement, rotate_and_store, rotate_and_store_plain
-from support.kernels import assert_matches, each_dtype, normal
+from ramet.kernels.kv_cache import LayerCache
+from ramet.kernels.linear import Linear, fused_linear, project_plain
+from ramet.kernels.linear_tiles import Tile
+from ramet.kernels.norm import Norm, add_and_norm, add_and_norm_plain
+from ramet.kernels.quantization import FP8, Rows, convert, convert_plain
+from ramet.kernels.rotary import Placement, SteadyKeys, rotate_and_store, rotate_and_store_plain
+from support.kernels import (
+    assert_matches,
+    assert_rounds_alike,
+    each_dtype,
+    each_eight_bits,
+    moved,
+    normal,
+)
+
+each_output = pytest.mark.parametrize(
+    "bits", [None, torch.int8, pytest.param(FP8, marks=pytest.mark.gpu)], ids=str
+)
+
+
+def assert_rows_match(actual, expected):
+    if expected.scales is None:
+        assert_matches(actual.values, expected.values)
+    else:
+        assert_rounds_alike(actual.values, actual.scales, expected.values, expected.scales)
 
 
 @each_dtype
-@pytest.mark.parametrize("width", [64, 576, 4096])
-def test_rms_norm(triton_device, dtype, width):
-    x, weight = normal(5, width, dtype=dtype) * 30, normal(width, dtype=dtype, seed=1)
-    actual = rms_norm(x.to(triton_device), Norm(weight.to(triton_device), 1e-5))
-    assert_matches(actual, rms_norm_plain(x, Norm(weight, 1e-5)))
+@each_output
+@pytest.mark.parametrize(("width", "adds"), [(576, False), (4096, True)])
+def test_add_and_norm(triton_device, dtype, bits, width, adds):
+    def run(function, device):
+        x, addend = (normal(5, width, dtype=dtype, seed=seed).to(device) * 30 for seed in (0, 1))
+        norm = Norm(normal(width, dtype=dtype, seed=2).to(device), 1e-5)
+        return function(x, addend if adds else None, norm, bits or dtype), x
+
+    actual, expected = run(add_and_norm, triton_device), run(add_and_norm_plain, "cpu")
+    assert_rows_match(actual[0], expected[0])
+    assert torch.equal(actual[1].cpu(), expected[1])
 
 
 @each_dtype
+@each_output
 @pytest.mark.parametrize("width", [96, 1536])
-def test_swiglu(triton_device, dtype, width):
+def test_swiglu(triton_device, dtype, bits, width):
     x = normal(3, 2 * width, dtype=dtype) * 3
-    assert_matches(swiglu(x.to(triton_device)), swiglu_plain(x))
+    assert_rows_match(swiglu(x.to(triton_device), bits or dtype), swiglu_plain(x, bits or dtype))
 
 
 @each_dtype
+@each_eight_bits
+def test_convert(triton_device, dtype, bits):
+    x = normal(4, 960, dtype=dtype)
+    x[1], x[2, 7] = 0, 500
+    assert_rows_match(convert(x.to(triton_device), bits), convert_plain(x, bits))
+    x[0, 3] = torch.nan
+    assert not convert(x.to(triton_device), bits).scales[0].isfinite()
+
+
+def test_the_int8_rotation_cancels_in_a_product_and_tames_an_outlier_channel():
+    x, weight = normal(8, 576), normal(64, 576, seed=1)
+    x[:, 5], weight[:, 5] = 200, weight[:, 5] / 200
+    layer = Linear(convert_plain(weight, torch.int8), None, torch.float32)
+    error = (project_plain(convert_plain(x, torch.int8), layer) - x @ weight.T).std()
+    unrotated = (x / (200 / 127)).round() * (200 / 127)
+    assert error < 0.25 * ((unrotated - x) @ weight.T).std()
+
+
+@each_dtype
+@pytest.mark.parametrize("fp8", [False, pytest.param(True, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "dim", "normed"), [(9, 3, 64, False), (4, 2, 96, True)]
 )
-def test_rotate_and_store(triton_device, dtype, heads, kv_heads, dim, normed):
+def test_rotate_and_store(triton_device, dtype, fp8, heads, kv_heads, dim, normed):
     def run(function, device):
         norms = [Norm(normal(dim, dtype=dtype, seed=seed).to(device), 1e-6) for seed in (1, 2)]
+        steady = SteadyKeys(normal(kv_heads, dim, dtype=dtype, seed=4).to(device), 20)
         placement = Placement(
             torch.tensor([0, 7, 3, 9], dtype=torch.int32, device=device),
             torch.tensor([5, -1, 0, 2], dtype=torch.int32, device=device),
             normal(10, dim, seed=3).to(device),
         )
         qkv = normal(4, (heads + 2 * kv_heads) * dim, dtype=dtype).to(device)
-        cache, queries = qkv.new_zeros(6, kv_heads, 2, dim), qkv.new_empty(4, heads, dim)
-        function(qkv, norms if normed else None, placement, cache, queries)
-        return cache, queries
+        entries = qkv.new_zeros(6, kv_heads, 2, dim, dtype=FP8 if fp8 else dtype)
+        cache = LayerCache(entries, torch.zeros(6, kv_heads, 2, device=device) if fp8 else None)
+        queries = qkv.new_empty(4, heads, dim)
+        function(qkv, *((norms, None) if normed else (None, steady)), placement, cache, queries)
+        return Rows(cache.entries, cache.scales), Rows(queries)
 
     expected = run(rotate_and_store_plain, "cpu")
     for actual, wanted in zip(run(rotate_and_store, triton_device), expected, strict=True):
-        assert_matches(actual, wanted)
+        assert_rows_match(actual, wanted)
 
 
-def products(rows, inputs, outputs, dtype, device, biased):
+def products(rows, inputs, outputs, dtype, bits, device, biased):
     """The inputs of a product, and its float32 results: plain, gated, and added to a residual."""
-    x = normal(rows, inputs, dtype=dtype)
-    weight = (normal(outputs, inputs, seed=1) / inputs**0.5).to(dtype)
+    x = convert_plain(normal(rows, inputs, dtype=dtype), bits or dtype)
+    weight = convert_plain((normal(outputs, inputs, seed=1) / inputs**0.5).to(dtype), bits or dtype)
     bias = normal(outputs, dtype=dtype, seed=3) * biased
     residual = normal(rows, outputs, dtype=dtype, seed=4)
-    product = functional.linear(x.float(), weight.float(), bias.float())
-    layer = Linear(weight.to(device), bias.to(device) if biased else None)
-    given = x.to(device), layer, residual.to(device)
-    return given, (product, swiglu_plain(product), residual + product)
+    wide_x, wide_weight = (Rows(side.values.float(), side.scales) for side in (x, weight))
+    product = project_plain(wide_x, Linear(wide_weight, bias.float(), torch.float32))
+    layer = Linear(moved(weight, device), bias.to(device) if biased else None, dtype)
+    given = moved(x, device), layer, residual.to(device)
+    return given, (product, swiglu_plain(product, torch.float32).values, residual + product)
 
 
 @each_dtype
-@pytest.mark.parametrize("lanes", [1, 4])
+@pytest.mark.parametrize(("bits", "lanes"), [(None, 1), (None, 4), (torch.int8, 1)], ids=str)
 @pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 128, 64), (19, 144, 72)])
-def test_fused_linear(triton_device, dtype, lanes, rows, inputs, outputs):
+def test_fused_linear(triton_device, dtype, bits, lanes, rows, inputs, outputs):
     (x, layer, residual), expected = products(
-        rows, inputs, outputs, dtype, triton_device, biased=rows > 1
+        rows, inputs, outputs, dtype, bits, triton_device, biased=rows > 1
     )
     tile = Tile(rows=16, outputs=32, inputs=32, lanes=lanes, stages=3)
     assert_matches(fused_linear(x, layer, tile), expected[0])
@@ -73,13 +124,14 @@ def test_fused_linear(triton_device, dtype, lanes, rows, inputs, outputs):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("rows", [1, 16, 24, 64, 200, 2500])
+@each_output
+@pytest.mark.parametrize("rows", [1, 24, 64, 200, 1100])
 @pytest.mark.parametrize(("inputs", "outputs"), [(576, 960), (1024, 6144), (4096, 4096)])
-def test_products_with_the_tiles_that_the_engine_picks(triton_device, rows, inputs, outputs):
+def test_products_with_the_tiles_that_the_engine_picks(triton_device, bits, rows, inputs, outputs):
     (x, layer, residual), expected = products(
-        rows, inputs, outputs, torch.bfloat16, triton_device, biased=inputs == 576
+        rows, inputs, outputs, torch.bfloat16, bits, triton_device, biased=inputs == 576
     )
     assert_matches(linear.project(x, layer), expected[0])
-    assert_matches(linear.project_gated(x, layer), expected[1])
-    linear.add_projection(residual, x, layer)
-    assert_matches(residual, expected[2])
+    assert_rows_match(linear.project_gated(x, layer), convert_plain(expected[1], x.values.dtype))
+    pending = linear.add_projection(residual, x, layer)
+    assert_matches(residual if pending is None else residual + pending, expected[2])

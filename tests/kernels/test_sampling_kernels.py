@@ -69,7 +69,8 @@ def test_truncate(triton_device, vocabulary):
 
 @each_vocabulary
 @pytest.mark.parametrize("adjusted", [False, True])
-def test_draw(triton_device, vocabulary, adjusted):
+@pytest.mark.parametrize("tempered", [False, True])
+def test_draw(triton_device, vocabulary, adjusted, tempered):
     states = row_states(
         8,
         key=np.random.default_rng(0).integers(2**64, size=8, dtype=np.uint64),
@@ -82,7 +83,7 @@ def test_draw(triton_device, vocabulary, adjusted):
 
     def with_logits(function):
         return lambda logits, filtered, *rest: function(
-            logits, filtered if adjusted else logits, *rest
+            logits, filtered if adjusted else logits, *rest, tempered
         )
 
     marks = torch.zeros(8, vocabulary, dtype=torch.int32)

@@ -1,12 +1,15 @@
 """Helpers for comparing a Triton kernel with its plain form."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 import torch
 
+from ramet.kernels.quantization import FP8
 from ramet.kernels.row_state import FIELDS, ROW_STATE
 
-# Triton's interpreter gets bfloat16 wrong.
+# Triton's interpreter gets bfloat16 and FP8 wrong.
 each_dtype = pytest.mark.parametrize(
     "dtype",
     [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)],
@@ -23,6 +26,26 @@ def assert_matches(actual, expected):
     torch.testing.assert_close(
         actual.cpu().float(), expected.float(), atol=tolerance, rtol=tolerance
     )
+
+
+each_eight_bits = pytest.mark.parametrize(
+    "bits", [torch.int8, pytest.param(FP8, marks=pytest.mark.gpu)], ids=str
+)
+
+
+def moved(holder, device):
+    """A copy of a dataclass of tensors on a device."""
+    tensors = (getattr(holder, field.name) for field in dataclasses.fields(holder))
+    return type(holder)(*(t if t is None else t.to(device, copy=True) for t in tensors))
+
+
+def assert_rounds_alike(actual, actual_scales, expected, expected_scales):
+    """Eight-bit values may fall on either side of a near-tie, but seldom, and by one step."""
+    torch.testing.assert_close(actual_scales.cpu(), expected_scales, rtol=0.02, atol=0)
+    step = 1 if expected.dtype == torch.int8 else expected.float().abs() / 8 + 2**-9
+    steps = (actual.cpu().float() - expected.float()).abs() / step
+    assert steps.max() <= 2
+    assert steps.mean() < 0.25
 
 
 def row_states(rows, **fields):

@@ -15,6 +15,9 @@ Location = Annotated[
 ]
 
 
+LogprobsMode = Literal["raw_logprobs", "temperature_logprobs", "processed_logprobs"]
+
+
 class ModelOptions(Settings):
     model: Location
     """A Hugging Face Hub id or a folder."""
@@ -29,6 +32,16 @@ class ModelOptions(Settings):
     """The precision. auto: the checkpoint's on a GPU; on a CPU, bfloat16 where the checkpoint and
     the processor both have it, otherwise float32."""
 
+    quantization: Literal["fp8", "int8"] | None = None
+    """Run the layers' products in 8 bits, weights and activations, with a scale for each row.
+    Weights are quantised as they arrive."""
+
+    kv_cache_dtype: Literal["auto", "fp8"] = "auto"
+    """auto: the model's dtype. fp8 has a scale for each token and head."""
+
+    tensor_parallel_size: PositiveInt = 1
+    """The number of GPUs, or CPU processes, that each hold a part of every layer."""
+
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
     """cpu, cuda or cuda:N. auto: a GPU if there is one."""
 
@@ -39,8 +52,8 @@ class ModelOptions(Settings):
     """The most sequences that run at once. Default: 1,024 on a GPU of 64 GiB or more, else 256."""
 
     max_num_batched_tokens: PositiveInt | None = None
-    """The most tokens in one step. Default: 8,192 on a GPU and 1,024 on a CPU, or a quarter of
-    that with a prefill_compute_share."""
+    """The most tokens in one step. Default: 8,192 on a GPU and 1,024 on a CPU; with a
+    prefill_compute_share, 2,048 and 512; and at least twice max_num_seqs."""
 
     gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] | None = None
     """This engine's share of the whole card. Default: 0.9, or what is free if that is less."""
@@ -60,6 +73,10 @@ class ModelOptions(Settings):
 
     seed: NonNegativeInt | None = None
     """Makes a run's unseeded samples repeatable. Default: they differ in every run."""
+
+    logprobs_mode: LogprobsMode = "raw_logprobs"
+    """What generated tokens' logprobs are taken from: the model's logits, those after temperature,
+    or those after penalties and filters too. Prompt logprobs are always raw."""
 
     max_logprobs: NonNegativeInt = 20
     """The most alternatives that `logprobs` and `prompt_logprobs` may ask for."""

@@ -77,8 +77,8 @@ class SamplingParams(Settings):
     """The only tokens that may be generated."""
 
     logprobs: NonNegativeInt | None = None
-    """Return each generated token's log-probability, and this many likeliest alternatives. They
-    are the model's own, before temperature, penalties and filters."""
+    """Return each generated token's log-probability, and this many likeliest alternatives. By
+    default they are the model's own: see `logprobs_mode`."""
 
     prompt_logprobs: NonNegativeInt | None = None
     """The same for each token of the prompt."""

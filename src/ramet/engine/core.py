@@ -1,71 +1,85 @@
-"""One engine: a scheduler and a runner, a step at a time."""
+"""One engine: its steps, and the pauses, sleeps and weight updates between them."""
 
-import time
+from collections.abc import Collection, Iterable
+from typing import Any, get_args
 
-from ramet.api.errors import EngineError
+from torch import Tensor
+
+from ramet.api.errors import EngineError, InvalidInputError
 from ramet.api.fairness import FairnessStatus, PrefillShare
-from ramet.api.messages import EngineRequest, StepInput, StepOutput
+from ramet.api.lifecycle import Lifecycle, MemoryTag, PauseMode
+from ramet.api.messages import EngineRequest, Finish, StepInput, StepOutput
 from ramet.api.options import EngineOptions
 from ramet.api.stats import Stats
+from ramet.engine.stepper import Stepper
 from ramet.engine.warm_up import calibration_rounds, warm_up_rounds
-from ramet.models.checkpoint import locate, weight_files
+from ramet.models.checkpoint import locate
 from ramet.models.spec import read_spec
 from ramet.runner.core import Runner
-from ramet.runner.readout import PendingResult
+from ramet.runner.parallel import LocalRanks, ParallelRunner, RankLauncher
 from ramet.scheduler.compute_share import ComputeShare
 from ramet.scheduler.core import Scheduler
-from ramet.scheduler.plan import Plan
 
-
-# A step is planned this long before the one in flight should end, and this share of it sooner.
-PLANNING_SECONDS = 0.002
-PREDICTION_MARGIN = 0.12
+NamedTensors = Iterable[tuple[str, Tensor]]
+MEMORY_TAGS: tuple[MemoryTag, ...] = get_args(MemoryTag)
 
 
 class Engine:
     """To be called from one thread at a time."""
 
     _scheduler: Scheduler
-    _in_flight: tuple[Plan, PendingResult] | None
-    _in_flight_since: float | None  # Known only if the host saw the step before it end.
+    _stepper: Stepper
 
-    def __init__(self, options: EngineOptions) -> None:
+    def __init__(self, options: EngineOptions, launcher: RankLauncher | None = None) -> None:
         self._options = options
         # The config comes first, so that a model that cannot run is not downloaded.
-        spec = read_spec(locate(options.model, options.revision, weights=False))
+        read_spec(locate(options.model, options.revision, weights=False))
         self.folder = locate(options.model, options.revision)
-        self._runner = Runner(options, spec, weight_files(self.folder))
-        self.limits = self._runner.limits
-        overlap = options.async_scheduling
-        self._overlap = self._runner.on_gpu if overlap is None else overlap
-        self._closed = False
+        if options.tensor_parallel_size > 1:
+            self._runner: Runner = ParallelRunner(options, self.folder, launcher or LocalRanks())
+        else:
+            self._runner = Runner(options, self.folder)
+        self.limits, self.device = self._runner.limits, self._runner.device
+        self._closed = self._paused = self._draining = self._updating = False
+        self._asleep: set[MemoryTag] = set()
+        self._held: dict[int, EngineRequest] = {}  # Arrived while earlier requests drain.
+        self._updates, self._version = 0, "0"
         self._compute = ComputeShare(options)
         self._start_afresh(Stats())
-        if self._runner.on_gpu:
-            self._warm_up()
+        if self.device.type == "cuda":
+            try:
+                self._warm_up()
+            except BaseException:
+                self.close()
+                raise
 
     @property
     def busy(self) -> bool:
-        return self._scheduler.busy or self._in_flight is not None
+        """Whether a step has anything to do or to report."""
+        runnable = self._scheduler.busy and not self._frozen
+        return runnable or self._stepper.in_flight or self._scheduler.has_output or self._draining
 
     def step(self, message: StepInput) -> StepOutput:
-        """Launch a step, and collect it or, with overlap, the one before it."""
         if self._closed:
             raise EngineError("the engine is closed")
         for request in message.requests:
-            self._scheduler.add(request)
+            if self._draining:
+                self._held[request.request_id] = request
+            else:
+                self._scheduler.add(request)
         for request_id in message.aborts:
-            self._scheduler.abort(request_id)
-        due = None
-        if plan := self._scheduler.plan():
-            due = plan, self._runner.sample(plan, self._runner.forward(plan))
-        if self._overlap:
-            due, self._in_flight = self._in_flight, due
-        if due:
-            on_time = not due[1].ready()
-            result = due[1].wait()
-            self._in_flight_since = time.perf_counter() if on_time else None
-            self._scheduler.settle(due[0], result)
+            if request_id in self._held:
+                self._scheduler.add(self._held.pop(request_id))
+            self._scheduler.end(request_id, Finish.ABORT)
+        if not self._frozen:
+            if self._runner.weights_are_whole:
+                self._stepper.step()
+            else:
+                self._scheduler.end_all(Finish.NO_WEIGHTS)
+        if self._draining and (
+            self._frozen or not (self._scheduler.busy or self._stepper.in_flight)
+        ):
+            self._stop_draining()
         return self._scheduler.take_output()
 
     def seconds_to_spare(self) -> float:
@@ -73,10 +87,7 @@ class Engine:
 
         A request that makes the next step gets its first token a whole step sooner.
         """
-        if self._in_flight is None or self._in_flight_since is None or not self._compute.share:
-            return 0.0
-        lasts = (1 - PREDICTION_MARGIN) * self._scheduler.seconds_in_flight() - PLANNING_SECONDS
-        return max(self._in_flight_since + lasts - time.perf_counter(), 0.0)
+        return self._stepper.seconds_to_spare() if self._compute.share else 0.0
 
     def recover(self) -> None:
         """After an interrupted step, drop every request and the prefix cache.
@@ -84,10 +95,14 @@ class Engine:
         The tree counts on each planned step having run, so nothing in it can be trusted.
         """
         self._runner.drain()
+        self._held.clear()
         self._start_afresh(self.stats())
 
-    def reset_prefix_cache(self) -> None:
+    def reset_prefix_cache(self, reset_running_requests: bool = False) -> None:
         self._scheduler.tree.reset()
+        if reset_running_requests:
+            self._stepper.settle_in_flight()
+            self._scheduler.preempt_all()
 
     def stats(self) -> Stats:
         return self._scheduler.stats()
@@ -99,35 +114,129 @@ class Engine:
         self._compute.configure(settings)
         return self.prefill_fairness()
 
+    def lifecycle(self) -> Lifecycle:
+        asleep = tuple(tag for tag in MEMORY_TAGS if tag in self._asleep)
+        whole = self._runner.weights_are_whole
+        return Lifecycle(self._paused, self._draining, asleep, self._updating, whole, self._version)
+
+    def pause(self, mode: PauseMode = "keep") -> None:
+        """From now on new requests wait. With "wait", earlier ones run on while `draining`."""
+        _check_choice("mode", mode, get_args(PauseMode))
+        if mode == "wait":
+            self._draining = self._draining or not self._frozen
+        else:
+            self._stepper.settle_in_flight()
+            self._stop_draining()
+            if mode == "abort":
+                self._scheduler.end_all(Finish.ABORT)
+        self._paused = True
+
+    def resume(self) -> None:
+        self._stop_draining()
+        self._paused = False
+
+    def sleep(self, level: int = 1) -> None:
+        """Free the cache and the weights: to the host at level 1, for good at level 2."""
+        _check_choice("level", level, (1, 2))
+        self.reset_prefix_cache(reset_running_requests=True)
+        awake = [tag for tag in MEMORY_TAGS if tag not in self._asleep]
+        self._asleep.update(awake)
+        self._updating = False
+        self._runner.sleep(awake, keep_weights=level == 1)
+
+    def wake_up(self, tags: Collection[MemoryTag] | None = None) -> None:
+        """No tags means all. Waking the last of them also lifts a pause."""
+        tags = [tags] if isinstance(tags, str) else tags or MEMORY_TAGS  # type: ignore[list-item]
+        for tag in tags:
+            _check_choice("tags", tag, MEMORY_TAGS)
+        for tag in sorted(self._asleep.intersection(tags), reverse=True):
+            self._runner.wake_up(tag)
+            self._asleep.remove(tag)
+            if not self._asleep:
+                self.resume()
+
+    def begin_update(self) -> None:
+        """Nothing runs until the update has ended. Requests then recompute their KV."""
+        if "weights" in self._asleep:
+            raise EngineError('the weights are asleep; call wake_up(["weights"]) before an update')
+        self.reset_prefix_cache(reset_running_requests=True)
+        self._runner.begin_update()
+        self._updating = True
+
+    def load_weights(self, named_tensors: NamedTensors) -> None:
+        """Part of an update. A failure ends it; after any write, a whole one must follow."""
+        self._check_updating()
+        try:
+            if isinstance(named_tensors, Collection):  # Then a fault need cost nothing.
+                for name, tensor in named_tensors:
+                    self._runner.check_weight(name, tensor)
+            for name, tensor in named_tensors:
+                self._runner.write_weight(name, tensor)
+            self._runner.await_writes()
+        except BaseException:
+            self._updating = False
+            raise
+
+    def finish_update(self, version: str | None = None) -> str:
+        self._check_updating()
+        self._updating = False
+        self._runner.finish_update()
+        self._updates += 1
+        self._version = str(self._updates if version is None else version)
+        self._scheduler.rows.weight_version = self._version
+        return self._version
+
+    def update_weights(self, named_tensors: NamedTensors, version: str | None = None) -> str:
+        self.begin_update()
+        self.load_weights(named_tensors)
+        return self.finish_update(version)
+
     def close(self) -> None:
         if not self._closed:
             self._closed = True
             self._runner.close()
             self._start_afresh(self.stats())
 
+    @property
+    def _frozen(self) -> bool:
+        return bool(self._asleep) or self._updating or (self._paused and not self._draining)
+
+    def _check_updating(self) -> None:
+        if not self._updating:
+            raise EngineError("no weight update is under way: none was begun, or it has failed")
+
+    def _stop_draining(self) -> None:
+        self._draining = False
+        for request in self._held.values():
+            self._scheduler.add(request)
+        self._held.clear()
+
     def _start_afresh(self, totals: Stats) -> None:
-        self._in_flight = self._in_flight_since = None
+        options, runner = self._options, self._runner
         self._scheduler = Scheduler(
             self.limits,
-            self._runner.tiling,
-            max_rows=self._runner.sizes.rows,
-            max_step_tokens=self._runner.sizes.step_tokens,
-            share_prefixes=self._options.enable_prefix_caching,
-            fairness=self._options,
+            runner.tiling,
+            max_rows=runner.sizes.rows,
+            max_step_tokens=runner.sizes.step_tokens,
+            share_prefixes=options.enable_prefix_caching,
+            fairness=options,
             compute=self._compute,
             totals=totals,
         )
+        self._scheduler.rows.weight_version = self._version
+        overlap = options.async_scheduling
+        on_gpu = self.device.type == "cuda"
+        self._stepper = Stepper(self._scheduler, runner, on_gpu if overlap is None else overlap)
 
     def _warm_up(self) -> None:
-        self._run_in_turn(warm_up_rounds(self.limits.max_model_len))
+        self._stepper.run_in_turn(warm_up_rounds(self.limits.max_model_len))
         self._compute = ComputeShare(self._options)  # Without the compiler's time in it.
         self._start_afresh(Stats())
         if self._options.prefill_compute_share:
-            self._run_in_turn(calibration_rounds(self.limits.max_model_len))
+            self._stepper.run_in_turn(calibration_rounds(self.limits.max_model_len))
             self._start_afresh(Stats())
 
-    def _run_in_turn(self, requests: list[EngineRequest]) -> None:
-        for request in requests:
-            self.step(StepInput([request]))
-            while self.busy:
-                self.step(StepInput())
+
+def _check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
+    if value not in choices:
+        raise InvalidInputError(f"{name}={value!r}: must be one of {', '.join(map(repr, choices))}")

@@ -1,5 +1,6 @@
-"""The gated activation of an MLP."""
+"""The gated activation of an MLP, with quantisation after it."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -7,25 +8,25 @@ from torch.nn import functional
 
 from ramet.kernels import launch
 from ramet.kernels.launch import await_previous
+from ramet.kernels.quantization import Rows, convert_plain, row_launch, store_row
 
-BLOCK = 1024
 
-
-def swiglu(gate_and_up: Tensor) -> Tensor:
-    """[rows, 2 * width], contiguous, to [rows, width]."""
+def swiglu(gate_and_up: Tensor, dtype: torch.dtype) -> Rows:
+    """[rows, 2 * width], contiguous, to [rows, width] as `dtype`."""
     if not launch.uses_triton(gate_and_up):
-        return swiglu_plain(gate_and_up)
-    rows, width = gate_and_up.shape[0], gate_and_up.shape[1] // 2
-    out = gate_and_up.new_empty(rows, width)
-    _swiglu_kernel[(rows * triton.cdiv(width, BLOCK),)](
-        gate_and_up, out, width, BLOCK, **launch.overlap_options(out.device)
-    )
+        return swiglu_plain(gate_and_up, dtype)
+    width = gate_and_up.shape[1] // 2
+    out = Rows.empty(gate_and_up, width, dtype)
+    _swiglu_kernel[(len(gate_and_up),)](
+        gate_and_up, out.values, out.scales,
+        **row_launch(width, dtype), **launch.overlap_options(gate_and_up.device),
+    )  # fmt: skip
     return out
 
 
-def swiglu_plain(gate_and_up: Tensor) -> Tensor:
+def swiglu_plain(gate_and_up: Tensor, dtype: torch.dtype) -> Rows:
     gate, up = gate_and_up.chunk(2, dim=1)
-    return functional.silu(gate).mul_(up)
+    return convert_plain(functional.silu(gate).mul_(up), dtype)
 
 
 @triton.jit
@@ -34,12 +35,13 @@ def gated(gate, up):
 
 
 @triton.jit
-def _swiglu_kernel(x_ptr, out_ptr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr):
-    blocks = tl.cdiv(WIDTH, BLOCK)
-    row = (tl.program_id(0) // blocks).to(tl.int64)
-    columns = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
-    inside = columns < WIDTH
+def _swiglu_kernel(
+    x_ptr, out_ptr, scales_ptr,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROTATION: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     await_previous(OVERLAP, BRIEF=True)
-    gate = tl.load(x_ptr + row * 2 * WIDTH + columns, inside).to(tl.float32)
-    up = tl.load(x_ptr + (row * 2 + 1) * WIDTH + columns, inside).to(tl.float32)
-    tl.store(out_ptr + row * WIDTH + columns, gated(gate, up), inside)
+    gate = tl.load(x_ptr + row * 2 * WIDTH + columns, columns < WIDTH, 0.0)
+    up = tl.load(x_ptr + (row * 2 + 1) * WIDTH + columns, columns < WIDTH, 0.0)
+    x = gated(gate.to(tl.float32), up.to(tl.float32))
+    store_row(x.to(gate.dtype), row, out_ptr, scales_ptr, WIDTH, ROTATION)

@@ -13,18 +13,19 @@ from torch import Tensor
 from ramet.kernels import launch, work_list
 from ramet.kernels.attention_plain import PlainAttention
 from ramet.kernels.attention_work import AttentionWork
+from ramet.kernels.kv_cache import LayerCache
 from ramet.kernels.launch import await_previous
 from ramet.kernels.work_list import Tiling
 
-# Takes queries [queries, heads, head_dim], a layer's cache [slots, kv_heads, 2, head_dim] and its
-# window; returns values in the queries' shape.
-Attend = Callable[[Tensor, Tensor, int | None], Tensor]
+# From queries [queries, heads, head_dim], a layer's cache and its window to values of that shape.
+Attend = Callable[[Tensor, LayerCache, int | None], Tensor]
 
 _ITEM_FIELDS = tl.constexpr(work_list.ITEM_FIELDS)
 _MERGE_FIELDS = tl.constexpr(work_list.MERGE_FIELDS)
 _WHOLE = tl.constexpr(work_list.WHOLE)
 _MASKED = tl.constexpr(-1e30)
 _FEW_ROWS = tl.constexpr(16)  # The least that a tensor core takes.
+_VALUE_LIFT = tl.constexpr(256.0)  # Keeps a weight times its FP8 scale within float16's range.
 MAX_PROGRAMS = 4096
 
 
@@ -66,10 +67,10 @@ def attention_for(work: AttentionWork, tiling: Tiling) -> Attend:
 
 
 def attend(
-    queries: Tensor, cache: Tensor, window: int | None, *, work: AttentionWork, tiling: Tiling
+    queries: Tensor, cache: LayerCache, window: int | None, *, work: AttentionWork, tiling: Tiling
 ) -> Tensor:
     count, heads, head_dim = queries.shape
-    kv_heads, lists = cache.shape[1], work.work_list
+    kv_heads, lists = cache.entries.shape[1], work.work_list
     tile = choose_tile(queries.device, head_dim, queries.dtype)
     block_dim = max(triton.next_power_of_2(head_dim), 16)
     overlap = launch.overlap_options(queries.device)
@@ -77,7 +78,7 @@ def attend(
     # Programs take items in turn, so any grid is right. This one has room for a usual step.
     programs = min((count + count // 4 + 2 * tiling.target_items) * kv_heads, MAX_PROGRAMS)
     _attention_kernel[(programs,)](
-        queries, cache, out, work.part_values, work.part_weights,
+        queries, cache.entries, cache.scales, out, work.part_values, work.part_weights,
         lists.sizes, lists.items, lists.first_parts, work.positions, work.slot_table,
         work.slot_table.stride(0), math.log2(math.e) / math.sqrt(head_dim),
         window or 0, kv_heads, heads // kv_heads, head_dim, tile.rows, tile.keys, block_dim,
@@ -92,7 +93,7 @@ def attend(
 
 @triton.jit(do_not_specialize=["table_stride"])
 def _attention_kernel(
-    queries_ptr, cache_ptr, out_ptr, part_values_ptr, part_weights_ptr,
+    queries_ptr, cache_ptr, scales_ptr, out_ptr, part_values_ptr, part_weights_ptr,
     sizes_ptr, items_ptr, first_parts_ptr, positions_ptr, table_ptr, table_stride, scale,
     WINDOW: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, OVERLAP: tl.constexpr,
@@ -101,24 +102,24 @@ def _attention_kernel(
         item = items_ptr + index // KV_HEADS * _ITEM_FIELDS
         first, count, part = tl.load(item), tl.load(item + 1), tl.load(item + 5)
         slots_ptr = table_ptr + tl.load(item + 2).to(tl.int64) * table_stride
-        start, end = tl.load(item + 3), tl.load(item + 4)
+        start, end, kv_head = tl.load(item + 3), tl.load(item + 4), index % KV_HEADS
         if count * GROUP <= _FEW_ROWS:
             _attend_item(
-                queries_ptr, cache_ptr, out_ptr, part_values_ptr, part_weights_ptr, first_parts_ptr,
-                positions_ptr, slots_ptr, first, count, start, end, part, index % KV_HEADS, scale,
-                WINDOW, KV_HEADS, GROUP, DIM, _FEW_ROWS, BLOCK_N, BLOCK_D, OVERLAP,
+                queries_ptr, cache_ptr, scales_ptr, out_ptr, part_values_ptr, part_weights_ptr,
+                first_parts_ptr, positions_ptr, slots_ptr, first, count, start, end, part, kv_head,
+                scale, WINDOW, KV_HEADS, GROUP, DIM, _FEW_ROWS, BLOCK_N, BLOCK_D, OVERLAP,
             )  # fmt: skip
         else:
             _attend_item(
-                queries_ptr, cache_ptr, out_ptr, part_values_ptr, part_weights_ptr, first_parts_ptr,
-                positions_ptr, slots_ptr, first, count, start, end, part, index % KV_HEADS, scale,
-                WINDOW, KV_HEADS, GROUP, DIM, BLOCK_M, BLOCK_N, BLOCK_D, OVERLAP,
+                queries_ptr, cache_ptr, scales_ptr, out_ptr, part_values_ptr, part_weights_ptr,
+                first_parts_ptr, positions_ptr, slots_ptr, first, count, start, end, part, kv_head,
+                scale, WINDOW, KV_HEADS, GROUP, DIM, BLOCK_M, BLOCK_N, BLOCK_D, OVERLAP,
             )  # fmt: skip
 
 
 @triton.jit
 def _attend_item(
-    queries_ptr, cache_ptr, out_ptr, part_values_ptr, part_weights_ptr, first_parts_ptr,
+    queries_ptr, cache_ptr, scales_ptr, out_ptr, part_values_ptr, part_weights_ptr, first_parts_ptr,
     positions_ptr, slots_ptr, first, count, start, end, part, kv_head, scale,
     WINDOW: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, OVERLAP: tl.constexpr,
@@ -153,7 +154,10 @@ def _attend_item(
             k, v = tl.load(entries), tl.load(entries + DIM)
         else:
             k, v = tl.load(entries, dims < DIM, 0.0), tl.load(entries + DIM, dims < DIM, 0.0)
-        scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        scores = tl.dot(q, tl.trans(k.to(q.dtype)), input_precision="ieee")
+        if scales_ptr is not None:
+            scales = scales_ptr + (slots * KV_HEADS + kv_head) * 2
+            scores *= tl.load(scales)[None, :]
         if WINDOW:
             scores = tl.where(keys[None, :] > positions[:, None] - WINDOW, scores, -float("inf"))
         if block + BLOCK_N > in_view_of_all:
@@ -162,11 +166,15 @@ def _attend_item(
         weights = tl.exp2(scores * scale - new_peak[:, None])
         fade = tl.exp2(peak - new_peak)
         mass = mass * fade + tl.sum(weights, 1)
-        total = tl.dot(weights.to(v.dtype), v, total * fade[:, None], input_precision="ieee")
+        if scales_ptr is not None:
+            weights *= (tl.load(scales + 1) * _VALUE_LIFT)[None, :]
+        total = tl.dot(
+            weights.to(q.dtype), v.to(q.dtype), total * fade[:, None], input_precision="ieee"
+        )
         peak = new_peak
 
     mass = tl.where(mass == 0, 1.0, mass)  # Nothing in view: zeros, with the weight _MASKED.
-    total *= (1 / mass)[:, None]
+    total *= ((1.0 if scales_ptr is None else 1 / _VALUE_LIFT) / mass)[:, None]
     if part == _WHOLE:
         tl.store(out_ptr + cells, total.to(out_ptr.dtype.element_ty), inside)
     else:

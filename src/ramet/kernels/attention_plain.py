@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ramet.kernels.attention_work import AttentionWork
+from ramet.kernels.kv_cache import LayerCache
 from ramet.kernels.work_list import WHOLE
 
 MASKED = -1e30  # Finite, so that a part with nothing in view has no weight and is not NaN.
@@ -38,9 +39,9 @@ class PlainAttention:
         self._is_padding = (place >= counts[:, None])[..., None]
         self._parts = first[:, None] + torch.minimum(place, counts[:, None] - 1)
 
-    def __call__(self, queries: Tensor, cache: Tensor, window: int | None) -> Tensor:
+    def __call__(self, queries: Tensor, cache: LayerCache, window: int | None) -> Tensor:
         _, heads, head_dim = queries.shape
-        kv_heads, work = cache.shape[1], self._work
+        kv_heads, work = cache.entries.shape[1], self._work
         group = heads // kv_heads
         if window not in self._batches:
             self._batches[window] = [
@@ -51,7 +52,7 @@ class PlainAttention:
             items = len(batch.mask)
             # A KV head's query heads attend as further queries, so that its keys are read once.
             q = queries.index_select(0, batch.queries).view(items, -1, kv_heads, group, head_dim)
-            entries = cache.index_select(0, batch.slots).view(items, -1, kv_heads, 2, head_dim)
+            entries = cache.read_plain(batch.slots, q.dtype).view(items, -1, kv_heads, 2, head_dim)
             keys, values = entries.permute(3, 0, 2, 1, 4)
             # The public attention function does not return the softmax's sum.
             result, weights = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
@@ -91,7 +92,7 @@ class PlainAttention:
         hidden = (keys >= end)[:, None, :] | (distance < 0)
         if window:
             hidden |= distance >= window
-        mask = torch.where(hidden, MASKED, 0.0).repeat_interleave(group, dim=1)[:, None]
+        mask = hidden.float().mul_(MASKED).repeat_interleave(group, dim=1)[:, None]
         # Padding reads the row's first slot, which always holds real numbers.
         slots = work.slot_table[row, torch.where(keys < end, keys, 0)]
         real = (place < count).flatten().nonzero()[:, 0]

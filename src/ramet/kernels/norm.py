@@ -1,4 +1,4 @@
-"""Root-mean-square normalisation."""
+"""Root-mean-square normalisation, with the residual sum before it and quantisation after."""
 
 from dataclasses import dataclass
 
@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from ramet.kernels import launch
 from ramet.kernels.launch import await_previous
+from ramet.kernels.quantization import Rows, convert_plain, row_launch, store_row
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,18 +19,22 @@ class Norm:
     epsilon: float
 
 
-def rms_norm(x: Tensor, norm: Norm) -> Tensor:
-    """`x` is [rows, width] and contiguous."""
+def add_and_norm(x: Tensor, addend: Tensor | None, norm: Norm, dtype: torch.dtype) -> Rows:
+    """Add to `x`, [rows, width] and contiguous, in place. Returns the sum, normed, as `dtype`."""
     if not launch.uses_triton(x):
-        return rms_norm_plain(x, norm)
-    rows, width = x.shape
-    out = torch.empty_like(x)
-    block = triton.next_power_of_2(width)
-    _rms_norm_kernel[(rows,)](
-        x, norm.weight, out, norm.epsilon, width, block,
-        num_warps=min(max(block // 512, 1), 8), **launch.overlap_options(x.device),
+        return add_and_norm_plain(x, addend, norm, dtype)
+    out = Rows.empty(x, x.shape[1], dtype)
+    _norm_kernel[(len(x),)](
+        x, addend, norm.weight, out.values, out.scales, norm.epsilon,
+        **row_launch(x.shape[1], dtype), **launch.overlap_options(x.device),
     )  # fmt: skip
     return out
+
+
+def add_and_norm_plain(x: Tensor, addend: Tensor | None, norm: Norm, dtype: torch.dtype) -> Rows:
+    if addend is not None:
+        x += addend
+    return convert_plain(rms_norm_plain(x, norm), dtype)
 
 
 def rms_norm_plain(x: Tensor, norm: Norm) -> Tensor:
@@ -37,14 +42,18 @@ def rms_norm_plain(x: Tensor, norm: Norm) -> Tensor:
 
 
 @triton.jit
-def _rms_norm_kernel(
-    x_ptr, weight_ptr, out_ptr, epsilon,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+def _norm_kernel(
+    x_ptr, addend_ptr, weight_ptr, out_ptr, scales_ptr, epsilon,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROTATION: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    columns = tl.arange(0, BLOCK)
-    inside = columns < WIDTH
-    cells = tl.program_id(0).to(tl.int64) * WIDTH + columns
-    weight = tl.load(weight_ptr + columns, inside).to(tl.float32)
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    cells, inside = row * WIDTH + columns, columns < WIDTH
+    weight = tl.load(weight_ptr + columns, inside, 0.0)
     await_previous(OVERLAP, BRIEF=True)
-    x = tl.load(x_ptr + cells, inside, 0.0).to(tl.float32)
-    tl.store(out_ptr + cells, x * tl.rsqrt(tl.sum(x * x) / WIDTH + epsilon) * weight, inside)
+    x = tl.load(x_ptr + cells, inside, 0.0)
+    if addend_ptr is not None:
+        x += tl.load(addend_ptr + cells, inside, 0.0)
+        tl.store(x_ptr + cells, x, inside)
+    x = x.to(tl.float32)
+    x *= tl.rsqrt(tl.sum(x * x) / WIDTH + epsilon) * weight.to(tl.float32)
+    store_row(x.to(weight.dtype), row, out_ptr, scales_ptr, WIDTH, ROTATION)

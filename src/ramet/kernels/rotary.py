@@ -8,8 +8,10 @@ import triton.language as tl
 from torch import Tensor
 
 from ramet.kernels import launch
+from ramet.kernels.kv_cache import LayerCache
 from ramet.kernels.launch import await_previous
 from ramet.kernels.norm import Norm, rms_norm_plain
+from ramet.kernels.quantization import convert_plain, fp8_scale
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,23 +23,37 @@ class Placement:
     rotations: Tensor  # [max_model_len, head_dim] float32: cosines, then sines.
 
 
+@dataclass(frozen=True, slots=True)
+class SteadyKeys:
+    """The part of a key bias that RoPE hardly turns, which is left out of an FP8 cache.
+
+    Some models have biases there that dwarf the keys, and would take all of their precision.
+    Taking one vector from every key moves a query's scores alike, so attention is unchanged.
+    """
+
+    bias: Tensor  # [kv_heads, head_dim]
+    first: int  # The first steady channel in each half of a head.
+
+
 def rotate_and_store(
     qkv: Tensor,  # [tokens, (heads + 2 * kv_heads) * head_dim]
     head_norms: tuple[Norm, Norm] | None,  # For queries and for keys.
+    steady: SteadyKeys | None,
     placement: Placement,
-    cache: Tensor,  # [slots, kv_heads, 2, head_dim], written.
+    cache: LayerCache,  # Written.
     queries: Tensor,  # [tokens, heads, head_dim], written.
 ) -> None:
     if not launch.uses_triton(qkv):
-        rotate_and_store_plain(qkv, head_norms, placement, cache, queries)
+        rotate_and_store_plain(qkv, head_norms, steady, placement, cache, queries)
         return
     tokens, heads, head_dim = queries.shape
-    kv_heads = cache.shape[1]
+    kv_heads = cache.entries.shape[1]
     query_norm, key_norm = head_norms or (None, None)
     _rotary_kernel[(tokens,)](
         qkv, query_norm and query_norm.weight, key_norm and key_norm.weight,
-        placement.positions, placement.slots, placement.rotations, cache, queries,
-        query_norm.epsilon if query_norm else 0.0, heads, kv_heads, head_dim // 2,
+        steady and steady.bias, placement.positions, placement.slots, placement.rotations,
+        cache.entries, cache.scales, queries, query_norm.epsilon if query_norm else 0.0,
+        steady.first if steady else 0, heads, kv_heads, head_dim // 2,
         *map(triton.next_power_of_2, (heads, kv_heads, head_dim // 2)),
         **launch.overlap_options(qkv.device),
     )  # fmt: skip
@@ -46,13 +62,14 @@ def rotate_and_store(
 def rotate_and_store_plain(
     qkv: Tensor,
     head_norms: tuple[Norm, Norm] | None,
+    steady: SteadyKeys | None,
     placement: Placement,
-    cache: Tensor,
+    cache: LayerCache,
     queries: Tensor,
 ) -> None:
     tokens, heads, head_dim = queries.shape
     by_head = qkv.view(tokens, -1, head_dim)
-    turning, values = by_head.split([heads + cache.shape[1], cache.shape[1]], dim=1)
+    turning, values = by_head.tensor_split([heads + cache.entries.shape[1]], dim=1)
     turning = turning.float()
     if head_norms:
         normed = [
@@ -62,11 +79,17 @@ def rotate_and_store_plain(
         turning = torch.cat(normed, dim=1)
     cos, sin = placement.rotations.index_select(0, placement.positions)[:, None].chunk(2, dim=2)
     low, high = turning.chunk(2, dim=2)
-    turned = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=2).to(qkv.dtype)
+    turned = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=2)
     queries.copy_(turned[:, :heads])
+    keys = turned[:, heads:]
+    if steady:
+        keys = keys - steady.bias * (torch.arange(head_dim) % (head_dim // 2) >= steady.first)
     stored = (placement.slots >= 0).nonzero()[:, 0]
-    entries = torch.stack([turned[:, heads:], values], dim=2).index_select(0, stored)
-    cache.index_copy_(0, placement.slots[stored].long(), entries)
+    slots = placement.slots[stored].long()
+    entries = convert_plain(torch.stack([keys, values], dim=2)[stored], cache.entries.dtype)
+    cache.entries[slots] = entries.values.to(cache.entries.dtype)
+    if cache.scales is not None and entries.scales is not None:
+        cache.scales[slots] = entries.scales
 
 
 @triton.jit
@@ -87,15 +110,24 @@ def _rotate(low, high, norm_ptr, epsilon, cos, sin, dims, HALF: tl.constexpr):
 
 @triton.jit
 def _store_halves(head_ptrs, dims, low, high, inside, HALF: tl.constexpr):
-    tl.store(head_ptrs + dims, low, inside)
-    tl.store(head_ptrs + HALF + dims, high, inside)
+    tl.store(head_ptrs + dims, low.to(head_ptrs.dtype.element_ty), inside)
+    tl.store(head_ptrs + HALF + dims, high.to(head_ptrs.dtype.element_ty), inside)
+
+
+@triton.jit
+def _store_entry(cache_ptr, scales_ptr, entry, dims, low, high, is_stored, HALF: tl.constexpr):
+    if scales_ptr is not None:
+        scale = fp8_scale(tl.max(tl.maximum(tl.abs(low), tl.abs(high)), 1, keep_dims=True))
+        tl.store(scales_ptr + entry, scale, is_stored)
+        low, high = low / scale, high / scale
+    _store_halves(cache_ptr + entry * (2 * HALF), dims, low, high, is_stored & (dims < HALF), HALF)
 
 
 @triton.jit
 def _rotary_kernel(
-    qkv_ptr, query_norm_ptr, key_norm_ptr, positions_ptr, slots_ptr, rotations_ptr,
-    cache_ptr, queries_ptr, epsilon,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr,
+    qkv_ptr, query_norm_ptr, key_norm_ptr, key_bias_ptr, positions_ptr, slots_ptr, rotations_ptr,
+    cache_ptr, scales_ptr, queries_ptr, epsilon,
+    FIRST_STEADY: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr,
     BLOCK_H: tl.constexpr, BLOCK_KV: tl.constexpr, BLOCK_D: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     DIM: tl.constexpr = 2 * HALF
@@ -106,18 +138,21 @@ def _rotary_kernel(
     rotation = rotations_ptr + tl.load(positions_ptr + token) * DIM
     cos, sin = _load_halves(rotation, dims, dims < HALF, HALF)
     is_query = (heads < HEADS) & (dims < HALF)
-    is_stored = (kv_heads < KV_HEADS) & (dims < HALF) & (slot >= 0)
+    is_stored = (kv_heads < KV_HEADS) & (slot >= 0)
+    is_key = is_stored & (dims < HALF)
     await_previous(OVERLAP, BRIEF=True)
 
     source = qkv_ptr + token * ((HEADS + 2 * KV_HEADS) * DIM)
     q_low, q_high = _load_halves(source + heads * DIM, dims, is_query, HALF)
-    k_low, k_high = _load_halves(source + (HEADS + kv_heads) * DIM, dims, is_stored, HALF)
-    v_low, v_high = _load_halves(
-        source + (HEADS + KV_HEADS + kv_heads) * DIM, dims, is_stored, HALF
-    )
+    k_low, k_high = _load_halves(source + (HEADS + kv_heads) * DIM, dims, is_key, HALF)
+    v_low, v_high = _load_halves(source + (HEADS + KV_HEADS + kv_heads) * DIM, dims, is_key, HALF)
     q_low, q_high = _rotate(q_low, q_high, query_norm_ptr, epsilon, cos, sin, dims, HALF)
     k_low, k_high = _rotate(k_low, k_high, key_norm_ptr, epsilon, cos, sin, dims, HALF)
-    entries = cache_ptr + (slot * KV_HEADS + kv_heads) * (2 * DIM)
+    if key_bias_ptr is not None:
+        is_steady = is_key & (dims >= FIRST_STEADY)
+        bias_low, bias_high = _load_halves(key_bias_ptr + kv_heads * DIM, dims, is_steady, HALF)
+        k_low, k_high = k_low - bias_low, k_high - bias_high
+    entry = (slot * KV_HEADS + kv_heads) * 2
     _store_halves(queries_ptr + (token * HEADS + heads) * DIM, dims, q_low, q_high, is_query, HALF)
-    _store_halves(entries, dims, k_low, k_high, is_stored, HALF)
-    _store_halves(entries + DIM, dims, v_low, v_high, is_stored, HALF)
+    _store_entry(cache_ptr, scales_ptr, entry, dims, k_low, k_high, is_stored, HALF)
+    _store_entry(cache_ptr, scales_ptr, entry + 1, dims, v_low, v_high, is_stored, HALF)

@@ -18,7 +18,7 @@ from ramet.kernels.row_state import field_ptr, host_view, load_float, load_int
 
 BLOCK = 1024  # Seeded samples depend on it.
 BLOCKS_PER_PROGRAM = 4
-DRAW_FIELDS = 3  # The token id; as float32, its logit and the log-sum-exp of all logits.
+DRAW_FIELDS = 3  # The token id; as float32, its logit, and the logit of a certain token.
 
 # SplitMix64's constants.
 _STEP, _FIRST_FACTOR, _SECOND_FACTOR = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
@@ -35,15 +35,17 @@ def mix(state: NDArray[np.uint64], index: NDArray[np.integer]) -> NDArray[np.uin
 
 
 def draw(
-    logits: Tensor,  # [draws, vocabulary] float32: the model's own.
+    logits: Tensor,  # [draws, vocabulary] float32: those that logprobs are taken from.
     adjusted: Tensor,  # The same after penalties and filters; may be `logits` itself.
     rows: Tensor,  # [draws] int32, all different.
     states: Tensor,  # [rows, FIELDS]: each row's newest token and position move on.
     marks: Tensor,  # [rows, vocabulary] int32: the drawn tokens are counted.
     out: Tensor,  # [draws, DRAW_FIELDS] int32, written.
+    tempered: bool,  # Whether logprobs are those after temperature.
 ) -> None:
+    """A token's logprob is its logit less that of a certain one, over any temperature."""
     if not launch.uses_triton(logits):
-        draw_plain(logits, adjusted, rows, states, marks, out)
+        draw_plain(logits, adjusted, rows, states, marks, out, tempered)
         return
     draws, vocabulary = logits.shape
     blocks = triton.cdiv(vocabulary, BLOCK)
@@ -51,16 +53,22 @@ def draw(
     overlap = launch.overlap_options(logits.device)
     _summary_kernel[(triton.cdiv(blocks, BLOCKS_PER_PROGRAM), draws)](
         logits, None if adjusted is logits else adjusted, rows, states, summaries,
-        vocabulary, BLOCK, BLOCKS_PER_PROGRAM, **overlap,
+        vocabulary, BLOCK, BLOCKS_PER_PROGRAM, tempered, **overlap,
     )  # fmt: skip
     _draw_kernel[(draws,)](
         logits, adjusted, rows, states, marks, summaries, out,
-        vocabulary, BLOCK, triton.next_power_of_2(blocks), num_warps=8, **overlap,
+        vocabulary, BLOCK, triton.next_power_of_2(blocks), tempered, num_warps=8, **overlap,
     )  # fmt: skip
 
 
 def draw_plain(
-    logits: Tensor, adjusted: Tensor, rows: Tensor, states: Tensor, marks: Tensor, out: Tensor
+    logits: Tensor,
+    adjusted: Tensor,
+    rows: Tensor,
+    states: Tensor,
+    marks: Tensor,
+    out: Tensor,
+    tempered: bool,
 ) -> None:
     draws, vocabulary = logits.shape
     table, row = host_view(states), rows.numpy()
@@ -69,7 +77,8 @@ def draw_plain(
 
     temperature = torch.from_numpy(state["temperature"].copy())[:, None]
     peaks, likeliest = adjusted.max(1)
-    scaled = (adjusted - peaks[:, None]).div_(torch.where(temperature > 0, temperature, 1.0))
+    divisor = torch.where(temperature > 0, temperature, 1.0)
+    scaled = (adjusted - peaks[:, None]).div_(divisor)
     blocks = functional.pad(scaled, (0, -vocabulary % BLOCK), value=-torch.inf).view(
         draws, -1, BLOCK
     )
@@ -80,7 +89,8 @@ def draw_plain(
     tokens = torch.where(temperature[:, 0] > 0, sampled, likeliest).clamp_(max=vocabulary - 1)
 
     out[:, 0] = tokens
-    out[:, 1:] = torch.stack([logits[each, tokens], logits.logsumexp(1)], 1).view(torch.int32)
+    certain = (logits / divisor).logsumexp(1) * divisor[:, 0] if tempered else logits.logsumexp(1)
+    out[:, 1:] = torch.stack([logits[each, tokens], certain], 1).view(torch.int32)
     table["newest_token"][row] = tokens.numpy()
     table["newest_position"][row] += 1
     counted = state["has_marks"] > 0
@@ -118,9 +128,10 @@ def _peak_and_log_mass(x, sharpness):
 @triton.jit(do_not_specialize_on_alignment=["rows_ptr"])
 def _summary_kernel(
     logits_ptr, adjusted_ptr, rows_ptr, states_ptr, summaries_ptr,
-    VOCABULARY: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr, OVERLAP: tl.constexpr,
+    VOCABULARY: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr, TEMPERED: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """For each block: its peak, its mass relative to the peak, and the model's log-sum-exp."""
+    """For each block: its peak, its mass relative to the peak, and one logit worth all its own."""
     ALL_BLOCKS: tl.constexpr = (VOCABULARY + BLOCK - 1) // BLOCK
     draw = tl.program_id(1).to(tl.int64)
     blocks = tl.program_id(0) * BLOCKS + tl.arange(0, BLOCKS)
@@ -128,12 +139,14 @@ def _summary_kernel(
     await_previous(OVERLAP)
     x = tl.load(logits_ptr + draw * VOCABULARY + tokens, tokens < VOCABULARY, -float("inf"))
     temperature = load_float(states_ptr, tl.load(rows_ptr + draw), "temperature")
-    peak, log_mass = _peak_and_log_mass(x, 1.0)
+    divisor = tl.where(temperature > 0, temperature, 1.0)
+    unit = divisor if TEMPERED else 1.0
+    peak, log_mass = _peak_and_log_mass(x, 1 / unit)
     summaries = summaries_ptr + draw * 3 * ALL_BLOCKS + blocks
-    tl.store(summaries + 2 * ALL_BLOCKS, peak + log_mass, blocks < ALL_BLOCKS)
+    tl.store(summaries + 2 * ALL_BLOCKS, peak + unit * log_mass, blocks < ALL_BLOCKS)
     if adjusted_ptr is not None:
         x = tl.load(adjusted_ptr + draw * VOCABULARY + tokens, tokens < VOCABULARY, -float("inf"))
-    peak, log_mass = _peak_and_log_mass(x, 1 / tl.where(temperature > 0, temperature, 1.0))
+    peak, log_mass = _peak_and_log_mass(x, 1 / divisor)
     tl.store(summaries, peak, blocks < ALL_BLOCKS)
     tl.store(summaries + ALL_BLOCKS, log_mass, blocks < ALL_BLOCKS)
 
@@ -141,7 +154,8 @@ def _summary_kernel(
 @triton.jit(do_not_specialize_on_alignment=["rows_ptr", "out_ptr"])
 def _draw_kernel(
     logits_ptr, adjusted_ptr, rows_ptr, states_ptr, marks_ptr, summaries_ptr, out_ptr,
-    VOCABULARY: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr, OVERLAP: tl.constexpr,
+    VOCABULARY: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr, TEMPERED: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):  # fmt: skip
     ALL_BLOCKS: tl.constexpr = (VOCABULARY + BLOCK - 1) // BLOCK
     draw = tl.program_id(0).to(tl.int64)
@@ -168,11 +182,12 @@ def _draw_kernel(
         x = (x - peak) / temperature + _gumbel(stream, tokens)
     token = tl.minimum(first + tl.argmax(x, 0), VOCABULARY - 1)  # NaN logits give any index.
 
-    model_peak, model_mass = _peak_and_log_mass(model_sums, 1.0)
+    unit = tl.where(temperature > 0, temperature, 1.0) if TEMPERED else 1.0
+    model_peak, model_mass = _peak_and_log_mass(model_sums, 1 / unit)
     logit = tl.load(logits_ptr + draw * VOCABULARY + token)
     tl.store(out_ptr + draw * 3, token)
     tl.store(out_ptr + draw * 3 + 1, logit.to(tl.int32, bitcast=True))
-    tl.store(out_ptr + draw * 3 + 2, (model_peak + model_mass).to(tl.int32, bitcast=True))
+    tl.store(out_ptr + draw * 3 + 2, (model_peak + unit * model_mass).to(tl.int32, bitcast=True))
     tl.store(field_ptr(states_ptr, row, "newest_token"), token)
     tl.store(field_ptr(states_ptr, row, "newest_position"), position)
     if load_int(states_ptr, row, "has_marks") != 0:

@@ -59,6 +59,23 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def eos_token_ids(folder: Path, tokenizer_folder: Path) -> list[int]:
+    """Those of both configs, and the tokenizer's: many chat models name theirs only there."""
+
+    def read(path: Path) -> dict[str, Any]:
+        return read_json(path) if path.exists() else {}
+
+    ids: set[int] = set()
+    for name in ("config.json", "generation_config.json"):
+        given = read(folder / name).get("eos_token_id")
+        ids.update([given] if isinstance(given, int) else given or [])
+    if spelling := read(tokenizer_folder / "tokenizer_config.json").get("eos_token"):
+        spelling = spelling["content"] if isinstance(spelling, dict) else spelling
+        added = read(tokenizer_folder / "tokenizer.json").get("added_tokens", [])
+        ids.update(token["id"] for token in added if token["content"] == spelling)
+    return sorted(ids)
+
+
 def weight_files(folder: Path) -> list[Path]:
     """The checkpoint's shards, each checked to be whole."""
     single, index = folder / "model.safetensors", folder / WEIGHT_INDEX

@@ -68,7 +68,6 @@ class ModelSpec:
     context_length: int
     rope_frequencies: Tensor  # [head_dim / 2]
     rope_scale: float
-    eos_token_ids: tuple[int, ...]
     checkpoint_dtype: torch.dtype
 
     @property
@@ -115,7 +114,6 @@ def read_spec(folder: Path) -> ModelSpec:
         context_length=_context_length(config),
         rope_frequencies=frequencies,
         rope_scale=scale,
-        eos_token_ids=_eos_token_ids(folder, fields, config.vocab_size),
         checkpoint_dtype=config.dtype or torch.float32,
     )
 
@@ -147,12 +145,3 @@ def _windows(config: Any) -> tuple[int | None, ...]:
     if unknown := set(kinds) - set(windows):
         raise ModelError(f"config field layer_types has {min(unknown)!r}, which is not supported")
     return tuple(windows[kind] for kind in kinds)
-
-
-def _eos_token_ids(folder: Path, fields: dict[str, Any], vocab_size: int) -> tuple[int, ...]:
-    generation = folder / "generation_config.json"
-    ids: set[int] = set()
-    for source in (fields, read_json(generation) if generation.exists() else {}):
-        given = source.get("eos_token_id")
-        ids.update([given] if isinstance(given, int) else given or [])
-    return tuple(sorted(token for token in ids if 0 <= token < vocab_size))

@@ -1,24 +1,30 @@
-"""Owns a model on one device, and runs plans on it."""
+"""Owns a model, or one rank's part of it, on one device, and runs plans on it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from ramet.api.lifecycle import MemoryTag
 from ramet.api.messages import EngineLimits
 from ramet.api.options import EngineOptions
 from ramet.kernels.attention import choose_tiling
-from ramet.models.checkpoint import read_weights
+from ramet.kernels.kv_cache import LayerCache
+from ramet.kernels.quantization import FP8
+from ramet.models.checkpoint import eos_token_ids, locate, read_weights, weight_files
 from ramet.models.decoder import Decoder
-from ramet.models.spec import ModelSpec
-from ramet.models.weights import Weights
+from ramet.models.ledger import WeightLedger
+from ramet.models.sharding import Shard
+from ramet.models.spec import ModelSpec, read_spec
+from ramet.models.weights import Allocate, Precision, Weights
 from ramet.runner import memory_plan
-from ramet.runner.device import Mark, Queue, choose_device, choose_dtype
+from ramet.runner.device import Mark, Queue, choose_device, choose_precision
 from ramet.runner.forward import Forward
 from ramet.runner.graphs import graph_sizes
 from ramet.runner.readout import PendingResult, Readout
-from ramet.runner.region import Region
+from ramet.runner.region import Region, Scratch
 from ramet.runner.row_settings import RowSettings
 from ramet.runner.step_state import StepState
 from ramet.scheduler.plan import Plan
@@ -33,49 +39,78 @@ class Launched:
 
 
 class Runner:
-    def __init__(self, options: EngineOptions, spec: ModelSpec, weight_files: list[Path]) -> None:
-        device = choose_device(options.device)
-        self.on_gpu = device.type == "cuda"
-        self.dtype = choose_dtype(options.dtype, spec.checkpoint_dtype, device)
-        self._queue = Queue(device)
-        with self._queue.active():
-            self._set_up(options, spec, weight_files, device)
+    def __init__(
+        self,
+        options: EngineOptions,
+        folder: Path,
+        shard: Shard | None = None,
+        least_over_ranks: Callable[[int], int] = int,
+    ) -> None:
+        self.device = choose_device(options.device)
+        self._queue = Queue(self.device)
+        self._weights_on_host: Tensor | None = None
+        self._regions: dict[MemoryTag, list[Region]] = {"weights": [], "kv_cache": []}
+        try:
+            with self._queue.active():
+                self._set_up(options, folder, shard or Shard(), least_over_ranks)
+        except BaseException:  # A notebook keeps the traceback, and with it this object.
+            self._unmap(list(self._regions))
+            raise
 
     def _set_up(
-        self, options: EngineOptions, spec: ModelSpec, files: list[Path], device: torch.device
+        self, options: EngineOptions, folder: Path, shard: Shard, least: Callable[[int], int]
     ) -> None:
-        dtype, sizes = self.dtype, memory_plan.choose_sizes(options, spec, device)
+        device, whole_spec, files = self.device, read_spec(folder), weight_files(folder)
+        spec, on_gpu = shard.of(whole_spec), device.type == "cuda"
+        precision = choose_precision(options, spec.checkpoint_dtype, device)
+        dtype, sizes = precision.activations, memory_plan.choose_sizes(options, spec, device)
         like = torch.empty(0, dtype=dtype, device=device)
         self.tiling = choose_tiling(like, spec.heads, spec.kv_heads, spec.head_dim)
-        use_graphs = self.on_gpu and not options.enforce_eager
-        graphs = graph_sizes(sizes.step_tokens) if use_graphs else []
-        # A CPU has no product of 16-bit inputs with a float32 result.
-        output_dtype = dtype if self.on_gpu else torch.float32
+        graphs = graph_sizes(sizes.step_tokens) if on_gpu and not options.enforce_eager else []
 
-        counter = Region(device)
-        Weights(spec, dtype, output_dtype, counter.allocate)
-        token_bytes = spec.layers * spec.kv_heads * 2 * spec.head_dim * dtype.itemsize
-        slots = memory_plan.choose_cache_tokens(
-            options, device, sizes, token_bytes=token_bytes, weight_bytes=counter.used,
-            working=memory_plan.working_bytes(spec, sizes, self.tiling, dtype, len(graphs)),
-        )  # fmt: skip
+        weight_count, cache_count = Region(device), Region(device)
+        Weights(whole_spec, shard, precision, weight_count.allocate)
+        _allocate_cache(spec, precision, 1024, cache_count.allocate)
+        working = memory_plan.working_bytes(
+            spec, sizes, self.tiling, dtype, len(graphs), options.max_logprobs
+        )
+        slots = least(
+            memory_plan.choose_cache_tokens(
+                options,
+                device,
+                sizes,
+                token_bytes=cache_count.used // 1024,
+                weight_bytes=weight_count.used,
+                working=working,
+            )
+        )
         self.sizes = sizes = replace(sizes, max_model_len=min(sizes.max_model_len, slots))
+        tokenizer = locate(options.tokenizer, weights=False) if options.tokenizer else folder
+        eos = tuple(
+            token for token in eos_token_ids(folder, tokenizer) if 0 <= token < spec.vocab_size
+        )
         self.limits = EngineLimits(
-            spec.vocab_size, sizes.max_model_len, slots, options.max_logprobs, spec.eos_token_ids
+            spec.vocab_size, sizes.max_model_len, slots, options.max_logprobs, eos
         )
 
-        self._regions = Region(device, counter.used), Region(device, slots * token_bytes)
-        weights = Weights(spec, dtype, output_dtype, self._regions[0].allocate)
-        weights.load(read_weights(files))
-        cache = self._regions[1].allocate(
-            (spec.layers, slots, spec.kv_heads, 2, spec.head_dim), dtype
+        self._weight_region, scratch = Region(device, weight_count.used), Scratch(device)
+        self._regions = {"weights": [self._weight_region], "kv_cache": scratch.regions}
+        weights = Weights(whole_spec, shard, precision, self._weight_region.allocate)
+        self._ledger = WeightLedger(weights.places)
+        for name, tensor in read_weights(files):
+            self._ledger.write(name, tensor)
+        self._ledger.finish()
+
+        cache = _allocate_cache(spec, precision, slots, scratch.allocate)
+        model, queue = Decoder(spec, shard, precision, weights, cache), self._queue
+        self._state = StepState(sizes, self.tiling, queue, scratch.allocate)
+        self._settings = RowSettings(sizes.rows, self.limits, queue, options.seed, scratch.allocate)
+        self._forward = Forward(model, spec, self._state, self.tiling, dtype, scratch.allocate)
+        logits = scratch.allocate((2, sizes.logit_rows, spec.vocab_size), torch.float32)
+        self._readout = Readout(
+            model, self._state, self._settings, queue, logits, options.logprobs_mode
         )
-        model = Decoder(spec, weights, cache)
-        self._state = StepState(sizes, self.tiling, self._queue)
-        self._settings = RowSettings(sizes.rows, self.limits, self._queue, options.seed)
-        self._forward = Forward(model, spec, self._state, self.tiling, dtype)
-        self._readout = Readout(model, self._state, self._settings, self._queue, sizes.logit_rows)
-        if self.on_gpu:
+        if on_gpu:
             # The step on the device is all padding so far, so these write nothing to the cache.
             self._readout.warm_up(self._forward(sizes.step_tokens, sizes.step_tokens))
         if graphs:
@@ -93,14 +128,76 @@ class Runner:
         with self._queue.active():
             return self._readout(launched.states, plan.draws, plan.probes, launched.started)
 
+    def check_ranks(self) -> None:
+        """Raise if the last result cannot be trusted, because another rank died."""
+
     def drain(self) -> None:
         self._queue.drain()
 
+    @property
+    def weights_are_whole(self) -> bool:
+        return self._ledger.whole
+
+    def check_weight(self, name: str, tensor: Tensor) -> None:
+        self._ledger.check(name, tensor)
+
+    def begin_update(self) -> None:
+        self._queue.drain()
+        self._ledger.begin()
+
+    def write_weight(self, name: str, tensor: Tensor) -> None:
+        """On the caller's stream, which is where the tensor is made and will be overwritten."""
+        with self._queue.on_device():
+            self._ledger.write(name, tensor)
+
+    def await_writes(self) -> None:
+        self._queue.drain_device()
+
+    def finish_update(self) -> None:
+        self._ledger.finish()
+
+    def sleep(self, tags: list[MemoryTag], keep_weights: bool) -> None:
+        """Give back the memory of `tags`, which must be awake."""
+        with self._queue.active():
+            if not keep_weights:
+                self._ledger.discard()
+                self._weights_on_host = None
+            elif "weights" in tags and self._ledger.whole:
+                self._weights_on_host = self._weight_region.bytes.to("cpu", copy=True)
+            self._unmap(tags)
+
+    def wake_up(self, tag: MemoryTag) -> None:
+        with self._queue.active():
+            self._queue.empty_cache()  # A trainer in this process may have left memory there.
+            for region in self._regions[tag]:
+                region.map()
+            if tag == "kv_cache":
+                self._state.clear()
+            elif self._weights_on_host is not None:
+                self._weight_region.bytes.copy_(self._weights_on_host)
+                self._weights_on_host = None
+            self._queue.drain()
+
     def close(self) -> None:
-        self.drain()
+        self._queue.drain()
         del self._forward, self._readout, self._state, self._settings
-        for region in self._regions:
-            region.close()
-        del self._regions
-        if self.on_gpu:
-            torch.cuda.empty_cache()
+        self._weights_on_host = None
+        self._unmap(list(self._regions))
+
+    def _unmap(self, tags: list[MemoryTag]) -> None:
+        for tag in tags:
+            for region in self._regions[tag]:
+                region.unmap()
+        self._queue.empty_cache()
+
+
+def _allocate_cache(
+    spec: ModelSpec, precision: Precision, slots: int, allocate: Allocate
+) -> list[LayerCache]:
+    shape = (spec.layers, slots, spec.kv_heads, 2)
+    entries = allocate((*shape, spec.head_dim), precision.cache)
+    if precision.cache != FP8:
+        return [LayerCache(layer) for layer in entries]
+    return [
+        LayerCache(*layer) for layer in zip(entries, allocate(shape, torch.float32), strict=True)
+    ]

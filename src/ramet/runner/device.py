@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, cast
 
 import torch
@@ -10,6 +10,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ramet.api.errors import InvalidInputError, ModelError
+from ramet.api.options import EngineOptions
+from ramet.kernels.quantization import FP8
+from ramet.models.weights import Precision
 
 Mark = torch.cuda.Event | float
 
@@ -30,6 +33,19 @@ def choose_device(name: str) -> torch.device:
     if int(given or 0) >= cards:
         raise InvalidInputError(f"device={name!r}, but PyTorch sees {cards} GPUs")
     return torch.device("cuda", int(given) if given else torch.cuda.current_device())
+
+
+def choose_precision(
+    options: EngineOptions, checkpoint_dtype: torch.dtype, device: torch.device
+) -> Precision:
+    dtype, on_gpu = choose_dtype(options.dtype, checkpoint_dtype, device), device.type == "cuda"
+    products = {"fp8": FP8, "int8": torch.int8, None: dtype}[options.quantization]
+    cache = dtype if options.kv_cache_dtype == "auto" else FP8
+    if on_gpu and FP8 in (products, cache) and torch.cuda.get_device_capability(device) < (8, 9):
+        card = torch.cuda.get_device_name(device)
+        raise ModelError(f'the {card} has no FP8; quantization="int8" needs none')
+    # A CPU has no product of 16-bit inputs with a float32 result.
+    return Precision(dtype, products, dtype if on_gpu else torch.float32, cache)
 
 
 def choose_dtype(name: str, checkpoint_dtype: torch.dtype, device: torch.device) -> torch.dtype:
@@ -61,8 +77,11 @@ class Queue:
             if self._stream is None:
                 yield
             else:
-                with torch.cuda.device(self.device), self._stream:
+                with self.on_device(), self._stream:
                     yield
+
+    def on_device(self) -> AbstractContextManager[Any]:
+        return torch.cuda.device(self.device) if self._stream else nullcontext()
 
     def upload(self, array: NDArray[Any]) -> Tensor:
         if self._stream is None:
@@ -83,6 +102,15 @@ class Queue:
     def drain(self) -> None:
         if self._stream:
             self._stream.synchronize()
+
+    def drain_device(self) -> None:
+        """Wait for all streams, the caller's too."""
+        if self._stream:
+            torch.cuda.synchronize(self.device)
+
+    def empty_cache(self) -> None:
+        if self._stream:
+            torch.cuda.empty_cache()
 
 
 def wait_and_time(start: Mark, end: Mark) -> float:

@@ -13,23 +13,30 @@ from ramet.kernels.step_inputs import resolve_tokens
 from ramet.kernels.work_list import Tiling
 from ramet.models.decoder import Decoder
 from ramet.models.spec import ModelSpec
+from ramet.models.weights import Allocate
 from ramet.runner.graphs import Graphs
 from ramet.runner.step_state import StepState
 
 
 class Forward:
     def __init__(
-        self, model: Decoder, spec: ModelSpec, state: StepState, tiling: Tiling, dtype: torch.dtype
+        self,
+        model: Decoder,
+        spec: ModelSpec,
+        state: StepState,
+        tiling: Tiling,
+        dtype: torch.dtype,
+        allocate: Allocate,
     ) -> None:
         self._model, self._state, self._tiling = model, state, tiling
         tokens, device = len(state.tokens), state.tokens.device
         self._rotations = spec.rotations(state.slot_table.shape[1], device)
         self._resolved = torch.zeros(3, tokens + -tokens % 16, dtype=torch.int32, device=device)
-        self._residual = torch.empty(tokens, spec.hidden_size, dtype=dtype, device=device)
-        self._queries = self._residual.new_empty(tokens, spec.heads, spec.head_dim)
-        self._states = torch.empty_like(self._residual)
-        self._part_values = self._rotations.new_empty(tiling.max_parts, spec.heads, spec.head_dim)
-        self._part_weights = self._rotations.new_empty(tiling.max_parts, spec.heads)
+        self._residual = allocate((tokens, spec.hidden_size), dtype)
+        self._queries = allocate((tokens, spec.heads, spec.head_dim), dtype)
+        self._states = allocate((tokens, spec.hidden_size), dtype)
+        self._part_values = allocate((tiling.max_parts, spec.heads, spec.head_dim), torch.float32)
+        self._part_weights = allocate((tiling.max_parts, spec.heads), torch.float32)
         self._graphs: tuple[Graphs, Graphs] | None = None
 
     def __call__(self, tokens: int, reads: int) -> Tensor:

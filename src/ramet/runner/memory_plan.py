@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from ramet.api.errors import InvalidInputError, ModelError
+from ramet.api.messages import MAX_LABELS
 from ramet.api.options import EngineOptions
 from ramet.kernels.work_list import Tiling
 from ramet.models.spec import ModelSpec
@@ -37,9 +38,14 @@ def choose_sizes(options: EngineOptions, spec: ModelSpec, device: torch.device) 
     large = on_gpu and torch.cuda.get_device_properties(device).total_memory >= 64 * GIB
     rows = options.max_num_seqs or min(1024 if large else 256, max(2**27 // length, 1))
     # A share limits only steps with decodes. A request that arrives during another must wait too.
-    usual_tokens = (8192 if on_gpu else 1024) // (4 if options.prefill_compute_share else 1)
+    usual_tokens = ((8192, 2048) if on_gpu else (1024, 512))[bool(options.prefill_compute_share)]
     step_tokens = options.max_num_batched_tokens or max(usual_tokens, 2 * rows)
-    rows = min(rows, step_tokens)  # Every decode runs in every step.
+    if (options.max_num_seqs or 0) > step_tokens:
+        raise InvalidInputError(
+            f"max_num_seqs={rows} is above max_num_batched_tokens={step_tokens}, "
+            "but every running sequence needs a token in every step"
+        )
+    rows = min(rows, step_tokens)
     if rows * length > MAX_TABLE_ENTRIES:
         raise InvalidInputError(
             f"max_num_seqs={rows} times max_model_len={length} is above 2**30; lower one of them"
@@ -48,7 +54,12 @@ def choose_sizes(options: EngineOptions, spec: ModelSpec, device: torch.device) 
 
 
 def working_bytes(
-    spec: ModelSpec, sizes: Sizes, tiling: Tiling, dtype: torch.dtype, graphs: int
+    spec: ModelSpec,
+    sizes: Sizes,
+    tiling: Tiling,
+    dtype: torch.dtype,
+    graphs: int,
+    max_logprobs: int,
 ) -> int:
     """An upper bound on all that the runner holds on a GPU besides weights and the cache."""
     queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
@@ -58,9 +69,10 @@ def working_bytes(
     activations = sizes.step_tokens * (kept + 2 * in_a_layer) * dtype.itemsize
     tables = sizes.max_model_len * (3 * sizes.rows + spec.head_dim)  # With two uploads in flight.
     sampling = 2 * (sizes.logit_rows + sizes.rows) * spec.vocab_size
+    picked = 8 * (sizes.rows * MAX_LABELS + sizes.logit_rows * min(max_logprobs, spec.vocab_size))
     parts = tiling.max_parts * (queries + spec.heads)
     captured = graphs * spec.layers * GRAPH_BYTES_PER_LAYER
-    return activations + 4 * (tables + sampling + parts) + captured + RUNTIME_BYTES
+    return activations + 4 * (tables + sampling + picked + parts) + captured + RUNTIME_BYTES
 
 
 def choose_cache_tokens(
@@ -88,7 +100,7 @@ def choose_cache_tokens(
                 "raise gpu_memory_utilization, or lower kv_cache_tokens, max_num_seqs, "
                 "max_model_len or max_num_batched_tokens"
             )
-    if not options.kv_cache_tokens and tokens < (options.max_model_len or 0):
+    if tokens < (options.max_model_len or 0):
         raise ModelError(
             f"max_model_len={options.max_model_len}, but the KV cache has room for only {tokens} "
             "tokens; lower it, or give the cache more memory"

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ramet.api.messages import Alternatives
+from ramet.api.options import LogprobsMode
 from ramet.kernels.penalties import penalise
 from ramet.kernels.sampling import DRAW_FIELDS, draw
 from ramet.kernels.truncation import truncate
@@ -39,12 +40,17 @@ class PendingResult:
 
 class Readout:
     def __init__(
-        self, model: Decoder, state: StepState, settings: RowSettings, queue: Queue, logit_rows: int
+        self,
+        model: Decoder,
+        state: StepState,
+        settings: RowSettings,
+        queue: Queue,
+        logits: Tensor,  # [2, positions at a time, vocabulary] float32 scratch
+        mode: LogprobsMode,
     ) -> None:
         self._model, self._state, self._settings, self._queue = model, state, settings, queue
-        self._chunk = logit_rows
-        self._logits = settings.biases.new_empty(logit_rows, settings.biases.shape[1])
-        self._derived = torch.empty_like(self._logits)
+        self._logits, self._derived = logits
+        self._chunk, self._mode = len(self._logits), mode
 
     def __call__(
         self, states: Tensor, draws: Draws, probes: Probes | None, started: Mark
@@ -63,6 +69,8 @@ class Readout:
         if count != len(states) or (draws.reads != np.arange(count)).any():
             states = states.index_select(0, state.draw_reads[:count])
         penalised, truncated = settings.take_draw(draws.rows)
+        tempered = self._mode != "raw_logprobs"
+        divisors = settings.divisors[draws.rows] if tempered else np.ones(count, np.float32)
         out, best = state.draw_rows.new_empty(count, DRAW_FIELDS), []
         for start in range(0, count, self._chunk):
             chunk = slice(start, min(start + self._chunk, count))
@@ -73,18 +81,21 @@ class Readout:
                 penalise(logits, rows, state.row_states, settings.marks, settings.biases, adjusted)
             if truncated:
                 truncate(adjusted, rows, state.row_states)
-            draw(logits, adjusted, rows, state.row_states, settings.marks, out[chunk])
+            if self._mode == "processed_logprobs":
+                logits = adjusted
+            draw(logits, adjusted, rows, state.row_states, settings.marks, out[chunk], tempered)
             if draws.alternatives:
                 best.append(self._best(logits, draws.alternatives))
         out = self._queue.download(out)
 
         def collect() -> Picked:
             words = out.numpy()
-            logit, log_sum = words[:, 1:].view(np.float32).T
-            alternatives = _join(best)
-            if alternatives:
-                alternatives.logprobs -= log_sum[:, None]
-            return Picked(words[:, 0], logit, logit - log_sum, alternatives)
+            logit, certain = words[:, 1:].view(np.float32).T
+            if alternatives := _join(best):
+                alternatives.logprobs = (alternatives.logprobs - certain[:, None]) / divisors[
+                    :, None
+                ]
+            return Picked(words[:, 0], logit, (logit - certain) / divisors, alternatives)
 
         return collect
 

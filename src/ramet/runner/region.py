@@ -1,6 +1,7 @@
-"""Memory for weights and the KV cache, at addresses that never change."""
+"""Memory at addresses that never change, which can be given back for a while."""
 
 import math
+import mmap
 import weakref
 from typing import Any
 
@@ -17,50 +18,77 @@ class Region:
 
     def __init__(self, device: torch.device, size: int | None = None) -> None:
         self.used = 0
-        self._range: _VirtualRange | None = None
+        self._memory: _GpuRange | _HostRange | None = None
         if size is None:
-            self._bytes = torch.empty(2**60, dtype=torch.uint8, device="meta")
+            self.bytes = torch.empty(2**60, dtype=torch.uint8, device="meta")
         elif device.type == "cuda":
-            self._range = _VirtualRange(device, size)
-            self._bytes = torch.as_tensor(self._range, device=device)
+            self._memory = _GpuRange(device, size)
+            self.bytes = torch.as_tensor(self._memory, device=device)[:size]
         else:
-            self._bytes = torch.empty(size, dtype=torch.uint8)  # Pages come as they are written.
+            self._memory = _HostRange(size)
+            self.bytes = torch.frombuffer(self._memory.pages, dtype=torch.uint8)
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         start, size = self.used, math.prod(shape) * dtype.itemsize
         self.used += size + -size % ALIGNMENT
-        return self._bytes[start : start + size].view(dtype).view(shape)
+        return self.bytes[start : start + size].view(dtype).view(shape)
 
-    def close(self) -> None:
-        """Give GPU memory back now, whoever still refers to its tensors."""
-        if self._range:
-            self._range.release()
+    def unmap(self) -> None:
+        """Give the memory back. Its contents are lost, and its tensors must not be touched."""
+        if self._memory:
+            self._memory.unmap()
+
+    def map(self) -> None:
+        if isinstance(self._memory, _GpuRange):
+            self._memory.map()
 
 
-class _VirtualRange:
+class Scratch:
+    """A region for each tensor, for what is large and holds nothing between requests."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self.regions: list[Region] = []
+
+    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        self.regions.append(Region(self._device, math.prod(shape) * dtype.itemsize))
+        return self.regions[-1].allocate(shape, dtype)
+
+
+class _HostRange:
+    """Pages come as they are written."""
+
+    def __init__(self, size: int) -> None:
+        try:
+            self.pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        except (OSError, OverflowError) as error:
+            raise ModelError(
+                f"cannot reserve {size / 2**30:.1f} GiB of memory; lower kv_cache_tokens or "
+                f"max_num_seqs ({error})"
+            ) from error
+
+    def unmap(self) -> None:
+        self.pages.madvise(mmap.MADV_DONTNEED)
+
+
+class _GpuRange:
     """A reserved range of GPU addresses with memory mapped into it, outside PyTorch's allocator."""
 
     def __init__(self, device: torch.device, size: int) -> None:
         from cuda.bindings import driver
 
         torch.cuda.synchronize(device)  # Makes sure that the driver has a context.
-        kind = driver.CUmemAllocationProp()
+        kind = self._kind = driver.CUmemAllocationProp()
         kind.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
         kind.location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
         kind.location.id = device.index
-        access = driver.CUmemAccessDesc()
-        access.location.type, access.location.id = kind.location.type, device.index
-        access.flags = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
         recommended = driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_RECOMMENDED
         size += -size % _checked(driver.cuMemGetAllocationGranularity(kind, recommended))
-
-        memory = _checked(driver.cuMemCreate(size, kind, 0))
         address = int(_checked(driver.cuMemAddressReserve(size, 0, 0, 0)))
-        _checked(driver.cuMemMap(address, size, 0, memory, 0))
-        _checked(driver.cuMemRelease(memory))  # The mapping alone keeps it from here on.
-        self.release = weakref.finalize(self, _unmap, device, address, size)
-        self.release.atexit = False
-        _checked(driver.cuMemSetAccess(address, size, [access], 1))
+        self._device, self._span = device, (address, size)
+        self._mapping: weakref.finalize[Any, Any] | None = None
+        weakref.finalize(self, driver.cuMemAddressFree, address, size).atexit = False
+        self.map()
         self.__cuda_array_interface__ = {
             "shape": (size,),
             "typestr": "|u1",
@@ -68,17 +96,37 @@ class _VirtualRange:
             "version": 3,
         }
 
+    def map(self) -> None:
+        from cuda.bindings import driver
+
+        if self._mapping and self._mapping.alive:
+            return
+        address, size = self._span
+        memory = _checked(driver.cuMemCreate(size, self._kind, 0))
+        _checked(driver.cuMemMap(address, size, 0, memory, 0))
+        _checked(driver.cuMemRelease(memory))  # The mapping alone keeps it from here on.
+        # Finalizers run newest first, so the range is unmapped before it is freed.
+        self._mapping = weakref.finalize(self, _unmap, self._device, address, size)
+        self._mapping.atexit = False
+        access = driver.CUmemAccessDesc()
+        access.location.type, access.location.id = self._kind.location.type, self._device.index
+        access.flags = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+        _checked(driver.cuMemSetAccess(address, size, [access], 1))
+
+    def unmap(self) -> None:
+        if self._mapping:
+            self._mapping()
+
 
 def _unmap(device: torch.device, address: int, size: int) -> None:
     from cuda.bindings import driver
 
     torch.cuda.synchronize(device)
     _checked(driver.cuMemUnmap(address, size))
-    _checked(driver.cuMemAddressFree(address, size))
 
 
 def _checked(returned: tuple[Any, ...]) -> Any:
     status, *values = returned
     if status:
-        raise ModelError(f"the GPU refused to map memory for the model: {status.name}")
+        raise ModelError(f"the GPU refused to map memory for the engine: {status.name}")
     return values[0] if values else None

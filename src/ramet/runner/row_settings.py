@@ -9,6 +9,7 @@ from ramet.api.messages import EngineLimits, EngineRequest, Ints
 from ramet.api.sampling import SamplingParams
 from ramet.kernels.row_state import FIELDS, GENERATED, IN_PROMPT, ROW_STATE, STOPS
 from ramet.kernels.sampling import mix
+from ramet.models.weights import Allocate
 from ramet.runner.device import Queue
 from ramet.scheduler.plan import Admission
 
@@ -18,12 +19,15 @@ ALWAYS = np.iinfo(np.int64).max
 
 
 class RowSettings:
-    def __init__(self, rows: int, limits: EngineLimits, queue: Queue, seed: int | None) -> None:
+    def __init__(
+        self, rows: int, limits: EngineLimits, queue: Queue, seed: int | None, allocate: Allocate
+    ) -> None:
         self._limits, self._queue = limits, queue
         self._engine_key = int(np.random.SeedSequence(seed).generate_state(1, np.uint64)[0])
         # A row of either is written, and read, only for a request that needs it.
-        self.marks = torch.empty(rows, limits.vocab_size, dtype=torch.int32, device=queue.device)
-        self.biases = torch.empty_like(self.marks, dtype=torch.float32)
+        self.marks = allocate((rows, limits.vocab_size), torch.int32)
+        self.biases = allocate((rows, limits.vocab_size), torch.float32)
+        self.divisors = np.ones(rows, np.float32)  # Each row's temperature; 1 if it is greedy.
         self._penalised_draws = np.zeros(rows, np.int64)  # Still to come.
         self._truncated = np.zeros(rows, np.bool_)
 
@@ -52,6 +56,7 @@ class RowSettings:
         row, params, length = admission.row, admission.request.params, len(admission.tokens)
         assert params
         temperature = params.temperature if params.temperature >= GREEDY_BELOW else 0.0
+        self.divisors[row] = temperature or 1.0
         top_k = params.top_k if 0 < params.top_k < self._limits.vocab_size else 0
         penalties = (params.repetition_penalty, params.frequency_penalty, params.presence_penalty)
         has_penalties = penalties != (1, 0, 0)

@@ -12,6 +12,7 @@ from ramet.kernels import row_state
 from ramet.kernels.attention_work import DeviceWorkList
 from ramet.kernels.step_inputs import TOKEN_FIELDS, scatter_runs
 from ramet.kernels.work_list import ITEM_FIELDS, MERGE_FIELDS, Segments, Tiling, build_work_list
+from ramet.models.weights import Allocate
 from ramet.runner.device import Queue
 from ramet.runner.memory_plan import Sizes
 from ramet.scheduler.plan import Plan
@@ -50,7 +51,7 @@ class Upload:
 
 
 class StepState:
-    def __init__(self, sizes: Sizes, tiling: Tiling, queue: Queue) -> None:
+    def __init__(self, sizes: Sizes, tiling: Tiling, queue: Queue, allocate: Allocate) -> None:
         self._tiling, self._queue = tiling, queue
         self._steps_ahead = 0  # That the uploaded work lists still serve.
         tokens = sizes.step_tokens
@@ -61,8 +62,7 @@ class StepState:
             (sizes.rows,), (sizes.rows, row_state.FIELDS), (sizes.rows, sizes.max_model_len),
         ]  # fmt: skip
         lengths = [math.prod(shape) + -math.prod(shape) % 16 for shape in shapes]
-        self._block = torch.empty(sum(lengths), dtype=torch.int32, device=queue.device)
-        self._block[: -lengths[-1]] = 0  # The slot table is large, and never read unwritten.
+        self._block = allocate((sum(lengths),), torch.int32)
         views = [
             part[: math.prod(shape)].view(shape)
             for part, shape in zip(self._block.split(lengths), shapes, strict=True)
@@ -78,6 +78,11 @@ class StepState:
             self.row_states,
             self.slot_table,
         ) = views[8:]
+        self.clear()
+
+    def clear(self) -> None:
+        """Make the step all padding. The slot table is large, and is never read unwritten."""
+        self._block[: self.slot_table.storage_offset()] = 0
 
     def send(self, plan: Plan, new_row_states: Ints) -> None:
         """Bring the device up to `plan`. `new_row_states` has a row for each of its admissions."""

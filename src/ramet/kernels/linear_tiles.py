@@ -1,0 +1,59 @@
+"""Which products the Triton kernel takes from cuBLAS, and in what tiles, as measured on an H100."""
+
+from dataclasses import dataclass
+
+import torch
+
+from ramet.kernels import launch
+from ramet.kernels.quantization import FP8, Rows
+
+
+@dataclass(frozen=True, slots=True)
+class Tile:
+    rows: int
+    outputs: int
+    inputs: int
+    lanes: int  # Warps that each sum their own slice of the inputs.
+    stages: int
+    warps: int = 4
+    prefetch: int = 2048  # Bytes of each weight row to fetch while the kernel before still runs.
+
+
+def choose_tile(rows: int, weight: Rows, dtype: torch.dtype, *, gate: bool) -> Tile | None:
+    """None leaves a product, whose result is of `dtype`, to PyTorch."""
+    values = weight.values
+    if not launch.uses_triton(values):
+        return None
+    outputs, inputs = values.shape
+    hopper = launch.is_hopper_or_later(values.device)
+    if weight.scales is not None:
+        # PyTorch's scaled product is for FP8 with a bfloat16 result.
+        if rows > 128 and values.dtype == FP8 and dtype == torch.bfloat16:
+            return None
+        return _eight_bit_tile(rows, outputs, gate) if hopper else Tile(64, 64, 64, 1, stages=3)
+    if not hopper or dtype.itemsize != 2:
+        return None
+    return _sixteen_bit_tile(rows, outputs, inputs, gate)
+
+
+def _sixteen_bit_tile(rows: int, outputs: int, inputs: int, gate: bool) -> Tile | None:
+    narrow, small = outputs <= 2048, inputs * outputs <= 2**23
+    if rows > 64:
+        saves_a_pass = gate and inputs <= 1024 and rows >= 1024
+        return Tile(128, 128, 64, lanes=1, stages=3, warps=8, prefetch=0) if saves_a_pass else None
+    if narrow and not gate:
+        return Tile(16, 16, 128, lanes=4, stages=5, prefetch=8192) if rows <= 32 else None
+    if rows > 16:
+        wide = Tile(64, 32, 128, lanes=1, stages=5) if small else None
+        return Tile(64, 64, 128, lanes=1, stages=4) if gate else wide
+    if gate or small:
+        return Tile(16, 64, 128, lanes=1, stages=4, prefetch=512)
+    return Tile(16, 16, 64, lanes=4, stages=5) if inputs <= 4096 else None
+
+
+def _eight_bit_tile(rows: int, outputs: int, gate: bool) -> Tile:
+    if rows > 128:
+        return Tile(128, 128, 128, lanes=1, stages=3, warps=8, prefetch=0)
+    if gate:
+        return Tile(64, 64, 256, lanes=1, stages=3)
+    return Tile(64, 16 if outputs <= 2048 else 32, 256, lanes=1, stages=4)

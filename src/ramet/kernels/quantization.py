@@ -1,0 +1,124 @@
+"""Eight-bit values with one scale for each row. Weights and activations are rounded alike.
+
+INT8 has no exponent, so one outlier channel would cost a whole row its precision. Both sides of a
+product are therefore first rotated by a Hadamard matrix, in blocks. That spreads outliers out,
+cancels in the product, and needs no calibration.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ramet.kernels import launch
+from ramet.kernels.launch import await_previous
+
+FP8 = torch.float8_e4m3fn
+LARGEST = {FP8: 448.0, torch.int8: 127.0}
+ROTATION = 64
+WIDTH_MULTIPLE = 16  # Of any row that is quantised.
+TINY = 1e-12  # The least scale, for a row of zeros.
+_FP8_LARGEST, _INT8_LARGEST, _TINY = map(tl.constexpr, (*LARGEST.values(), TINY))
+
+
+@dataclass(frozen=True, slots=True)
+class Rows:
+    """A matrix, in eight bits if it has scales."""
+
+    values: Tensor  # [rows, width]
+    scales: Tensor | None = None  # [rows] float32
+
+    @staticmethod
+    def empty(like: Tensor, width: int, dtype: torch.dtype) -> "Rows":
+        scales = like.new_empty(len(like), dtype=torch.float32) if dtype in LARGEST else None
+        return Rows(like.new_empty(len(like), width, dtype=dtype), scales)
+
+
+def row_launch(width: int, dtype: torch.dtype) -> dict[str, int]:
+    """Launch arguments for a kernel whose programs each end with `store_row`."""
+    rotation = math.gcd(width, ROTATION) if dtype == torch.int8 else 0
+    block = max(triton.next_power_of_2(width), 16 * rotation)
+    warps = min(max(block // 512, 1), 16)
+    return {"WIDTH": width, "BLOCK": block, "ROTATION": rotation, "num_warps": warps}
+
+
+def convert(x: Tensor, dtype: torch.dtype, out: Rows | None = None) -> Rows:
+    """A contiguous [rows, width] as `dtype`: its own, or one of eight bits."""
+    if dtype not in LARGEST:
+        return Rows(x)
+    out = out or Rows.empty(x, x.shape[1], dtype)
+    if launch.uses_triton(x):
+        _quantization_kernel[(len(x),)](
+            x, out.values, out.scales,
+            **row_launch(x.shape[1], dtype), **launch.overlap_options(x.device)
+        )  # fmt: skip
+        return out
+    plain = convert_plain(x, dtype)
+    assert out.scales is not None and plain.scales is not None
+    out.values.copy_(plain.values)
+    out.scales.copy_(plain.scales)
+    return out
+
+
+def convert_plain(x: Tensor, dtype: torch.dtype) -> Rows:
+    """Along the last axis."""
+    if dtype not in LARGEST:
+        return Rows(x)
+    x = x.float()
+    if dtype == torch.int8:
+        size = math.gcd(x.shape[-1], ROTATION)
+        x = (x.unflatten(-1, (-1, size)) @ _hadamard(size)).flatten(-2) / math.sqrt(size)
+    scales = (x.abs().amax(-1) / LARGEST[dtype]).clamp_(min=TINY)
+    x = x / scales[..., None]
+    return Rows((x.add_(0.5).floor_() if dtype == torch.int8 else x).to(dtype), scales)
+
+
+def _hadamard(size: int) -> Tensor:
+    matrix = torch.ones(1, 1, dtype=torch.float32)
+    while len(matrix) < size:
+        matrix = torch.kron(torch.tensor([[1, 1], [1, -1]]), matrix)
+    return matrix
+
+
+@triton.jit
+def fp8_scale(peak):
+    return tl.maximum(peak / _FP8_LARGEST, _TINY, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def store_row(x, row, out_ptr, scales_ptr, WIDTH: tl.constexpr, ROTATION: tl.constexpr):
+    """Store a row of the model's dtype, with zeros past WIDTH; quantised if there are scales."""
+    BLOCK: tl.constexpr = x.shape[0]
+    columns = tl.arange(0, BLOCK)
+    if ROTATION:
+        index = tl.arange(0, ROTATION)
+        parity = index[:, None] & index[None, :]
+        for shift in tl.static_range(3):
+            parity ^= parity >> (1 << shift)
+        hadamard = (1 - 2 * (parity & 1)).to(tl.float32).to(x.dtype)
+        blocks = tl.dot(
+            tl.reshape(x, (BLOCK // ROTATION, ROTATION)), hadamard, input_precision="ieee"
+        )
+        x = tl.reshape(blocks, (BLOCK,)) * ROTATION**-0.5
+    if scales_ptr is not None:
+        x = x.to(tl.float32)
+        # A maximum skips NaN, and an integer cannot hold it: the scale has to carry it on.
+        peak = tl.max(tl.where(x == x, tl.abs(x), float("inf")))
+        scale = tl.maximum(peak / _INT8_LARGEST, _TINY) if ROTATION else fp8_scale(peak)
+        x = tl.floor(x / scale + 0.5) if ROTATION else x / scale
+        tl.store(scales_ptr + row, scale)
+    tl.store(out_ptr + row * WIDTH + columns, x.to(out_ptr.dtype.element_ty), columns < WIDTH)
+
+
+@triton.jit(do_not_specialize_on_alignment=["scales_ptr"])
+def _quantization_kernel(
+    x_ptr, out_ptr, scales_ptr,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROTATION: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    await_previous(OVERLAP, BRIEF=True)
+    x = tl.load(x_ptr + row * WIDTH + columns, columns < WIDTH, 0.0)
+    store_row(x, row, out_ptr, scales_ptr, WIDTH, ROTATION)

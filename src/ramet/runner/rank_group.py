@@ -1,0 +1,50 @@
+"""One engine's collectives: NCCL on GPUs and Gloo on CPUs, apart from torch's global group."""
+
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import Tensor, distributed
+
+from ramet.models.sharding import Shard
+
+TIMEOUT = timedelta(minutes=30)  # Ranks that load a large model can be far apart.
+
+
+class RankGroup:
+    def __init__(
+        self, store: distributed.Store, rank: int, ranks: int, device: torch.device
+    ) -> None:
+        # Gloo notices a dead peer at once, so start-up goes through it on GPUs too.
+        self._host: Any = distributed.ProcessGroupGloo(
+            distributed.PrefixStore("host", store), rank, ranks, TIMEOUT
+        )
+        self._devices = self._host
+        if device.type == "cuda":
+            self._devices = distributed.ProcessGroupNCCL(
+                distributed.PrefixStore("devices", store), rank, ranks
+            )
+        self._store = store
+        self.shard = Shard(rank, ranks, self._sum)
+
+    @staticmethod
+    def join(host: str, port: int, rank: int, ranks: int, device: torch.device) -> "RankGroup":
+        return RankGroup(distributed.TCPStore(host, port, timeout=TIMEOUT), rank, ranks, device)
+
+    def least(self, value: int) -> int:
+        tensor = torch.tensor([value])
+        self._host.allreduce(tensor, distributed.ReduceOp.MIN).wait()
+        return int(tensor)
+
+    def broadcast(self, tensor: Tensor) -> Tensor:
+        """From the first rank, in place."""
+        self._devices.broadcast(tensor, 0).wait()
+        return tensor
+
+    def close(self) -> None:
+        """Also ends any collective that a device is stuck in."""
+        if self._devices is not self._host:
+            self._devices.abort()
+
+    def _sum(self, tensor: Tensor) -> None:
+        self._devices.allreduce(tensor).wait()
