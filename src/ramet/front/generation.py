@@ -41,7 +41,7 @@ class GenerationJob(Job[list[RequestOutput]]):
                 )
                 for i in range(params.n)
             ]
-            result = RequestOutput(text, [], None, None, 0, [])
+            result = RequestOutput(text, [], None, None, len(prompt), [])
             if params.prompt_logprobs is not None:
                 result.prompt_logprobs = [None]
                 result.prompt_top_logprobs = [None] if params.prompt_logprobs else None
@@ -73,15 +73,17 @@ class GenerationJob(Job[list[RequestOutput]]):
     def add_tokens(self, index: int, tokens: Tokens, span: slice, finish: int, cached: int) -> bool:
         sample = self._growing(index)
         sample.add(tokens, span, finish)
-        if sample.output.index == 0:  # The other samples always share its prompt.
-            self._owners[index].num_cached_tokens = cached
         if sample.output.finish_reason is None:
             return False
+        # Samples may each compute a part of their prompt, which is then no cache hit.
+        owner, computed = self._owners[index], len(self.requests[index].prompt) - cached
+        owner.num_cached_tokens = max(owner.num_cached_tokens - computed, 0)
         self._retire(index)
         return True
 
     def abort(self, index: int) -> None:
         self._growing(index).end(Finish.ABORT)
+        self._owners[index].num_cached_tokens = 0  # Not known.
         self._retire(index)
 
     def take_deltas(self) -> list[CompletionDelta]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from ramet.api.chat import ChatOptions, Conversation
 from ramet.api.errors import InvalidInputError
-from ramet.api.messages import EngineLimits, EngineRequest, Ints
+from ramet.api.messages import MAX_LABELS, EngineLimits, EngineRequest, Ints
 from ramet.api.sampling import SamplingParams
 from ramet.front import checks
 from ramet.front.generation import GenerationJob
@@ -88,6 +88,10 @@ class Intake:
         spelled = given if isinstance(given, Labels) else None
         ids = spelled.token_ids if spelled else given
         label_list = read_ids(ids, self.limits.vocab_size, "label_token_ids")
+        if len(label_list) > MAX_LABELS:
+            raise InvalidInputError(
+                f"{len(label_list)} label tokens are above the limit of {MAX_LABELS}"
+            )
         labels = np.array(label_list, np.int32)
         requests = self._scoring_requests(self._read(prompts)[0], priority, cache_salt)
         for request in requests:

@@ -19,10 +19,13 @@ class RankGroup:
         self._host: Any = distributed.ProcessGroupGloo(
             distributed.PrefixStore("host", store), rank, ranks, TIMEOUT
         )
-        self._devices = self._host
+        self._devices: Any = self._host
         if device.type == "cuda":
             self._devices = distributed.ProcessGroupNCCL(
-                distributed.PrefixStore("devices", store), rank, ranks
+                distributed.PrefixStore("devices", store),
+                rank,
+                ranks,
+                distributed.ProcessGroupNCCL.Options(),
             )
         self._store = store
         self.shard = Shard(rank, ranks, self._sum)
