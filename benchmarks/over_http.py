@@ -24,7 +24,6 @@ from pathlib import Path
 import aiohttp
 import psutil
 import tokenizers
-import uvloop
 
 import workloads
 
@@ -122,7 +121,7 @@ def client(url: str, requests: list[workloads.Request], salt: str, barrier) -> t
             chunks = await asyncio.gather(*(stream(session, r, salt) for r in requests))
             return start, time.monotonic(), sum(chunks)
 
-    return uvloop.run(send_all())
+    return asyncio.run(send_all())
 
 
 def time_server(url: str, server: psutil.Process, offline: dict[str, float], clients: int) -> float:

@@ -13,8 +13,8 @@ from ramet.front.merging import merge_tokens
 from ramet.front.transport import Receiver, Report, Transport
 
 # A GPU makes tokens faster than Python can pass them on one by one. After a delivery, tokens
-# gather for this long for each stream in it: 0.1 ms for a lone chat, and 51 ms for 512 streams.
-SECONDS_PER_STREAM = 1e-4
+# gather for this long for each stream in it: 0.2 ms for a lone chat, and 0.1 s for 512 streams.
+SECONDS_PER_STREAM = 2e-4
 
 
 class ProcessTransport(Transport):

@@ -69,6 +69,7 @@ def _listen(options: ServerOptions) -> socket.socket:
         listener = socket.create_server(address, family=family, backlog=_BACKLOG)
     except (OSError, UnicodeError) as error:
         raise RametError(f"cannot listen on {options.host} port {options.port}: {error}") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Connections inherit it.
     host, port = listener.getsockname()[:2]
     log.info("listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
     if options.api_key is None and not ipaddress.ip_address(host).is_loopback:
@@ -84,7 +85,7 @@ def _serving_http(service: "Service", listener: socket.socket) -> Iterator[None]
 
     config = uvicorn.Config(
         build_app(service),
-        loop="uvloop",
+        loop="asyncio",  # uvloop accepts one connection a turn, and under load turns are long.
         http="httptools",
         ws="none",
         lifespan="off",
