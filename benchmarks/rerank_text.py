@@ -71,7 +71,7 @@ def measure(llm, queries, depth, repeats):
 
     prompts, labels = record_prompts(llm, from_text)
     assert len(prompts) == queries * depth
-    seconds(llm, from_ids)
+    llm.score_labels(prompts[:200], labels, use_tqdm=False)
     times = np.array([(seconds(llm, from_text), seconds(llm, from_ids)) for _ in range(repeats)])
     text_s, ids_s = times.mean(axis=0)
     return {
@@ -96,8 +96,8 @@ def main():
     warnings.simplefilter("ignore", RerankWarning)  # Random weights answer neither yes nor no.
     with LLM(given.model, tokenizer=given.tokenizer) as llm:
         results = []
-        for queries in (given.queries, 10 * given.queries):
-            results.append(measure(llm, queries, given.depth, given.repeats))
+        for queries, repeats in ((given.queries, given.repeats), (10 * given.queries, 1)):
+            results.append(measure(llm, queries, given.depth, repeats))
             print(json.dumps(results[-1]), flush=True)
     growth = results[1]["text_s"] / results[0]["text_s"]
     print(f"ten times the queries take {growth:.2f} times as long")
