@@ -1,9 +1,11 @@
 """The asynchronous front door. Its step loop runs in a thread, and batches all tasks' requests."""
 
 import asyncio
+import threading
 import weakref
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,14 +15,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ramet.api.chat import ChatOptions, Conversation
-from ramet.api.errors import InvalidInputError
+from ramet.api.errors import EngineError, InvalidInputError
 from ramet.api.fairness import FairnessStatus, PrefillShare
+from ramet.api.lifecycle import Lifecycle, MemoryTag, PauseMode
 from ramet.api.messages import EngineLimits
 from ramet.api.results import CompletionDelta, LabelScores, RequestOutput
 from ramet.api.sampling import SamplingParams
 from ramet.api.stats import Stats
+from ramet.engine.weight_sources import WeightSource
 from ramet.front.door import FrontDoor
 from ramet.front.generation import GenerationJob
+from ramet.front.handover import Part, parts_of
 from ramet.front.intake import Conversations, LabelsOrIds, Params, Priority
 from ramet.front.job import Job, Result
 from ramet.front.prompts import Prompt, Prompts
@@ -29,6 +34,7 @@ from ramet.front.thread_transport import ThreadTransport
 from ramet.front.transport import Receiver, Transport
 
 _INTAKE_THREADS = 4  # So that one long document does not hold up the short prompts behind it.
+_DRAIN_POLL_SECONDS = 0.01
 
 Built = TypeVar("Built")
 
@@ -43,19 +49,21 @@ class AsyncLLM(FrontDoor):
     """`LLM` for asyncio, with streaming. Cancelling a call frees its requests.
 
     The calls that `LLM` has too take the same arguments. None shows progress, whatever `use_tqdm`.
+    While the engine is paused, asleep or being updated, requests wait.
     """
 
     def _start(self) -> tuple[EngineLimits, Path]:
         self._switchboard = Switchboard(self._connect)
         self._intake_threads = ThreadPoolExecutor(_INTAKE_THREADS, "ramet-intake")
         self._streams: dict[object, _Stream] = {}
+        self._sending_weights = threading.Lock()
         transport = self._switchboard.transport
         # Also runs when this object is dropped, or at the interpreter's exit.
         self._close_transport = weakref.finalize(self, transport.close)
         return transport.limits, transport.folder
 
     def _connect(self, receiver: Receiver) -> Transport:
-        return ThreadTransport(self.options, receiver)
+        return ThreadTransport(self.options, receiver, self._rank_launcher)
 
     async def generate(
         self,
@@ -172,9 +180,49 @@ class AsyncLLM(FrontDoor):
         """Raises the `EngineError` that ended the engine, if one has."""
         self._switchboard.check_open()
 
-    async def reset_prefix_cache(self) -> None:
-        """Later requests reuse nothing that was computed before."""
-        await self._call("reset_prefix_cache")
+    async def reset_prefix_cache(self, reset_running_requests: bool = False) -> None:
+        await self._call("reset_prefix_cache", reset_running_requests)
+
+    async def update_weights(self, weights: WeightSource, version: str | None = None) -> str:
+        """A generator is read in the caller's thread. Cancelling the call interrupts the update."""
+        parts = parts_of(weights)
+        with self._sole_update():
+            await self._call("begin_update")
+            await self._load(parts)
+            return await self._call("finish_update", version)
+
+    async def begin_weight_update(self) -> None:
+        with self._sole_update():
+            await self._call("begin_update")
+
+    async def load_weights(self, weights: WeightSource) -> None:
+        with self._sole_update():
+            await self._load(parts_of(weights))
+
+    async def finish_weight_update(self, version: str | None = None) -> str:
+        with self._sole_update():
+            return await self._call("finish_update", version)
+
+    async def pause(self, mode: PauseMode = "keep") -> None:
+        """With "wait", returns once the earlier requests have ended."""
+        await self._call("pause", mode)
+        while (await self.lifecycle()).draining:
+            await asyncio.sleep(_DRAIN_POLL_SECONDS)
+
+    async def resume(self) -> None:
+        await self._call("resume")
+
+    async def sleep(self, level: int = 1) -> None:
+        await self._call("sleep", level)
+
+    async def wake_up(self, tags: Collection[MemoryTag] | None = None) -> None:
+        await self._call("wake_up", tags)
+
+    async def is_sleeping(self) -> bool:
+        return bool((await self.lifecycle()).asleep)
+
+    async def lifecycle(self) -> Lifecycle:
+        return await self._call("lifecycle")
 
     async def stats(self) -> Stats:
         return await self._call("stats")
@@ -223,6 +271,25 @@ class AsyncLLM(FrontDoor):
                         yield delta
         finally:
             del self._streams[key]
+
+    @contextmanager
+    def _sole_update(self) -> Iterator[None]:
+        """Two tasks' tensors must never interleave, and a failure must end the update."""
+        if not self._sending_weights.acquire(blocking=False):
+            raise EngineError("another call is updating the weights; wait for it to return")
+        try:
+            yield
+        except BaseException:
+            with suppress(EngineError):  # It is closed.
+                self._switchboard.transport.call("abandon_update")
+            raise
+        finally:
+            self._sending_weights.release()
+
+    async def _load(self, parts: Iterator[Part]) -> None:
+        for part in parts:
+            await self._call("load_weights", part)
+            del part  # Before a generator makes the next.
 
     async def _call(self, method: str, *arguments: Any) -> Any:
         return await asyncio.wrap_future(self._switchboard.transport.call(method, *arguments))

@@ -2,7 +2,7 @@
 
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,10 +14,12 @@ from tqdm import tqdm
 from ramet.api.chat import ChatOptions
 from ramet.api.errors import EngineError
 from ramet.api.fairness import FairnessStatus, PrefillShare
+from ramet.api.lifecycle import Lifecycle, MemoryTag, PauseMode
 from ramet.api.messages import EngineLimits
 from ramet.api.results import LabelScores, RequestOutput
 from ramet.api.stats import Stats
 from ramet.engine.core import Engine
+from ramet.engine.weight_sources import WeightSource
 from ramet.front.collector import Collector
 from ramet.front.door import FrontDoor
 from ramet.front.intake import Conversations, LabelsOrIds, Params, Priority
@@ -37,14 +39,15 @@ class LLM(FrontDoor):
     """Generates and scores in batches. Calls from several threads take turns.
 
     In every call a lower `priority` runs first, and only requests with the same `cache_salt`
-    share prefixes. `use_tqdm` shows progress on a terminal or in a notebook.
+    share prefixes. `use_tqdm` shows progress on a terminal or in a notebook. While the engine is
+    paused, asleep or being updated, a call that would have to wait raises `EngineError`.
     """
 
     def _start(self) -> tuple[EngineLimits, Path]:
         self._lock = threading.RLock()
         self._collector = Collector()
         self._running = self._interrupted = False
-        engine = Engine(self.options)
+        engine = Engine(self.options, self._rank_launcher)
         self._engine: Engine | None = engine
         return engine.limits, engine.folder
 
@@ -110,6 +113,7 @@ class LLM(FrontDoor):
         with self._turn() as engine, _progress_bar(use_tqdm) as bar:
             if self._running:
                 raise EngineError("a feed cannot start another run; it can return more jobs")
+            _refuse_to_wait(engine)
             try:
                 self._running = self._interrupted = True
                 self._loop(engine, feed, bar)
@@ -118,10 +122,62 @@ class LLM(FrontDoor):
                 self._running = False
                 self._recover(engine)
 
-    def reset_prefix_cache(self) -> None:
-        """Later requests reuse nothing that was computed before."""
+    def reset_prefix_cache(self, reset_running_requests: bool = False) -> None:
+        """Later requests reuse nothing that was computed before. Running ones may recompute too."""
         with self._turn() as engine:
-            engine.reset_prefix_cache()
+            engine.reset_prefix_cache(reset_running_requests)
+
+    def update_weights(self, weights: WeightSource, version: str | None = None) -> str:
+        """Replaces some or all weights in place. Returns their version, by default a count.
+
+        `weights` is a checkpoint folder, or a mapping or any iterable of Hugging Face names and
+        tensors. If it fails, the engine has its old weights or refuses requests until it has been
+        given all weights.
+        """
+        with self._turn() as engine:
+            return engine.update_weights(weights, version)
+
+    def begin_weight_update(self) -> None:
+        """Starts an update in parts, and drops any that was left unfinished."""
+        with self._turn() as engine:
+            engine.begin_update()
+
+    def load_weights(self, weights: WeightSource) -> None:
+        """One part of the update. Its tensors may be overwritten as soon as this returns."""
+        with self._turn() as engine:
+            engine.load_weights(weights)
+
+    def finish_weight_update(self, version: str | None = None) -> str:
+        with self._turn() as engine:
+            return engine.finish_update(version)
+
+    def pause(self, mode: PauseMode = "keep") -> None:
+        """Running requests are frozen ("keep"), ended ("abort") or first finished ("wait")."""
+        with self._turn() as engine:
+            engine.pause(mode)
+            while engine.busy:
+                self._collector.receive(engine.step(self._collector.take_input()))
+
+    def resume(self) -> None:
+        with self._turn() as engine:
+            engine.resume()
+
+    def sleep(self, level: int = 1) -> None:
+        """Frees the cache and the weights: to the host at level 1, and for good at level 2."""
+        with self._turn() as engine:
+            engine.sleep(level)
+
+    def wake_up(self, tags: Collection[MemoryTag] | None = None) -> None:
+        """Takes back "weights", "kv_cache" or by default both. Waking fully lifts a pause."""
+        with self._turn() as engine:
+            engine.wake_up(tags)
+
+    def is_sleeping(self) -> bool:
+        return bool(self.lifecycle().asleep)
+
+    def lifecycle(self) -> Lifecycle:
+        with self._turn() as engine:
+            return engine.lifecycle()
 
     def stats(self) -> Stats:
         with self._turn() as engine:
@@ -159,7 +215,7 @@ class LLM(FrontDoor):
 
     def _loop(self, engine: Engine, feed: Feed, bar: tqdm) -> None:
         collector, feeding = self._collector, True
-        while feeding or engine.busy or collector.has_input:
+        while feeding or engine.busy or collector.unfinished or collector.has_input:
             if feeding:
                 jobs = feed(collector.unfinished == 0)
                 feeding = jobs is not None
@@ -171,6 +227,8 @@ class LLM(FrontDoor):
                 collector.receive(engine.step(collector.take_input()))
                 if not bar.disable:
                     bar.update(bar.total - collector.unfinished - bar.n)
+            elif collector.unfinished:  # The feed has left the engine paused.
+                _refuse_to_wait(engine)
 
     @contextmanager
     def _turn(self) -> Iterator[Engine]:
@@ -185,6 +243,11 @@ class LLM(FrontDoor):
             self._collector.drop_all(EngineError("the run was interrupted"))
             engine.recover()
             self._interrupted = False
+
+
+def _refuse_to_wait(engine: Engine) -> None:
+    if reason := engine.lifecycle().hold_reason:
+        raise EngineError(reason)
 
 
 def _progress_bar(wanted: bool) -> tqdm:

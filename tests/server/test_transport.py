@@ -49,7 +49,7 @@ def test_merged_steps_tell_each_request_the_same():
     rng = np.random.default_rng(0)
     for _ in range(200):
         parts = [random_step(rng) for _ in range(rng.integers(1, 6))]
-        merged = merge_tokens(parts)
+        (merged,) = merge_tokens(parts)
         assert len({*merged.request_ids}) == len(merged.request_ids)
         assert by_request([merged]) == by_request(parts)
 

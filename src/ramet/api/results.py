@@ -1,7 +1,7 @@
 """What the front doors return."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +9,13 @@ from numpy.typing import NDArray
 FinishReason = Literal["stop", "length", "abort"]
 TopLogprobs = dict[int, float]
 """The likeliest token ids at one position and their log-probabilities, best first."""
+
+
+class VersionRun(NamedTuple):
+    """Consecutive tokens that one version of the weights made."""
+
+    version: str
+    num_tokens: int
 
 
 @dataclass(slots=True)
@@ -27,6 +34,8 @@ class CompletionOutput:
     """None only in a delta of a sample that goes on."""
     stop_reason: str | int | None
     """The stop string or stop token that ended it. None for an end-of-sequence token."""
+    weight_versions: list[VersionRun] = field(default_factory=list, kw_only=True)
+    """Covers `token_ids` in order. More than one if the weights were updated meanwhile."""
 
 
 @dataclass(slots=True)

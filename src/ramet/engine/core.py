@@ -1,9 +1,8 @@
 """One engine: its steps, and the pauses, sleeps and weight updates between them."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
+from pathlib import Path
 from typing import Any, get_args
-
-from torch import Tensor
 
 from ramet.api.errors import EngineError, InvalidInputError
 from ramet.api.fairness import FairnessStatus, PrefillShare
@@ -13,6 +12,7 @@ from ramet.api.options import EngineOptions
 from ramet.api.stats import Stats
 from ramet.engine.stepper import Stepper
 from ramet.engine.warm_up import calibration_rounds, warm_up_rounds
+from ramet.engine.weight_sources import Checkpoint, WeightSource, normalise
 from ramet.models.checkpoint import locate
 from ramet.models.spec import read_spec
 from ramet.runner.core import Runner
@@ -20,7 +20,6 @@ from ramet.runner.parallel import LocalRanks, ParallelRunner, RankLauncher
 from ramet.scheduler.compute_share import ComputeShare
 from ramet.scheduler.core import Scheduler
 
-NamedTensors = Iterable[tuple[str, Tensor]]
 MEMORY_TAGS: tuple[MemoryTag, ...] = get_args(MemoryTag)
 
 
@@ -33,7 +32,7 @@ class Engine:
     def __init__(self, options: EngineOptions, launcher: RankLauncher | None = None) -> None:
         self._options = options
         # The config comes first, so that a model that cannot run is not downloaded.
-        read_spec(locate(options.model, options.revision, weights=False))
+        self._spec = read_spec(locate(options.model, options.revision, weights=False))
         self.folder = locate(options.model, options.revision)
         if options.tensor_parallel_size > 1:
             self._runner: Runner = ParallelRunner(options, self.folder, launcher or LocalRanks())
@@ -163,19 +162,25 @@ class Engine:
         self._runner.begin_update()
         self._updating = True
 
-    def load_weights(self, named_tensors: NamedTensors) -> None:
+    def load_weights(self, weights: WeightSource) -> None:
         """Part of an update. A failure ends it; after any write, a whole one must follow."""
         self._check_updating()
         try:
-            if isinstance(named_tensors, Collection):  # Then a fault need cost nothing.
-                for name, tensor in named_tensors:
+            source = normalise(weights)
+            pairs = Checkpoint(source, self._spec) if isinstance(source, Path) else source
+            if isinstance(pairs, list | Checkpoint):  # Then a fault need cost nothing.
+                for name, tensor in pairs:
                     self._runner.check_weight(name, tensor)
-            for name, tensor in named_tensors:
+            for name, tensor in pairs:
                 self._runner.write_weight(name, tensor)
+                del tensor  # Before a generator makes the next.
             self._runner.await_writes()
         except BaseException:
-            self._updating = False
+            self.abandon_update()
             raise
+
+    def abandon_update(self) -> None:
+        self._updating = False
 
     def finish_update(self, version: str | None = None) -> str:
         self._check_updating()
@@ -186,9 +191,10 @@ class Engine:
         self._scheduler.rows.weight_version = self._version
         return self._version
 
-    def update_weights(self, named_tensors: NamedTensors, version: str | None = None) -> str:
+    def update_weights(self, weights: WeightSource, version: str | None = None) -> str:
+        source = normalise(weights)
         self.begin_update()
-        self.load_weights(named_tensors)
+        self.load_weights(source)
         return self.finish_update(version)
 
     def close(self) -> None:

@@ -8,10 +8,16 @@ from ramet.api.errors import EngineError
 from ramet.api.messages import Finish, Ints, StepInput, StepOutput, Tokens
 from ramet.front.job import Job
 
-_NOT_FINITE = (
-    "the model's logits are not finite: its activations overflowed, or its weights are damaged; "
-    "use dtype='bfloat16' or dtype='float32' in place of float16"
-)
+_FAILURES: dict[int, str] = {
+    Finish.NOT_FINITE: (
+        "the model's logits are not finite: its activations overflowed, or its weights are "
+        "damaged; use dtype='bfloat16' or dtype='float32' in place of float16"
+    ),
+    Finish.NO_WEIGHTS: (
+        "the engine has no whole set of weights, since sleep(2) discarded them or an update "
+        "failed partway; call update_weights with every weight"
+    ),
+}
 
 
 class Collector:
@@ -76,7 +82,7 @@ class Collector:
         return changed
 
     def _receive_tokens(self, tokens: Tokens, changed: set[Job[Any]]) -> None:
-        running, not_finite = int(Finish.RUNNING), int(Finish.NOT_FINITE)
+        running = int(Finish.RUNNING)
         for request_id, span, finish, cached in zip(
             tokens.request_ids.tolist(),
             _spans(tokens.counts),
@@ -88,8 +94,8 @@ class Collector:
                 continue
             changed.add(job)
             index = request_id - job.requests[0].request_id
-            if finish == not_finite:
-                self.abort(job, EngineError(_NOT_FINITE))
+            if finish in _FAILURES:
+                self.abort(job, EngineError(_FAILURES[finish]))
             elif job.add_tokens(index, tokens, span, finish, cached):
                 del self._jobs[request_id]
                 job.unfinished -= 1

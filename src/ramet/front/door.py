@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import transformers
 
@@ -20,18 +20,25 @@ from ramet.front.intake import Intake, Params
 from ramet.models.checkpoint import locate
 from ramet.text.tokenizer import load_pretrained
 
+if TYPE_CHECKING:
+    from ramet.runner.parallel import RankLauncher
+
 
 class FrontDoor(ABC):
     def __init__(
         self,
         model: str | os.PathLike[str],
         sampling_params: SamplingParams | None = None,
+        *,
+        rank_launcher: "RankLauncher | None" = None,
         **options: Any,
     ) -> None:
         """Loads `model`, a Hub id or a folder. `options` are the fields of `EngineOptions`.
 
-        `sampling_params` serves the calls that give none.
+        `sampling_params` serves the calls that give none. `rank_launcher` starts the
+        tensor-parallel ranks after the first, which are otherwise child processes.
         """
+        self._rank_launcher = rank_launcher
         self.options = EngineOptions(**{"model": model, **options})
         defaults = SamplingParams() if sampling_params is None else sampling_params
         checks.check_params_type(defaults, "sampling_params")

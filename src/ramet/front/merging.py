@@ -1,13 +1,20 @@
 """Joins several steps' tokens, so that a front door handles each request once for all of them."""
 
 from collections.abc import Sequence
+from itertools import groupby
+from operator import attrgetter
 
 import numpy as np
 
 from ramet.api.messages import Alternatives, Tokens
 
 
-def merge_tokens(parts: Sequence[Tokens]) -> Tokens:
+def merge_tokens(parts: Sequence[Tokens]) -> list[Tokens]:
+    """One message for each version of the weights, in order."""
+    return [_merge(list(run)) for _, run in groupby(parts, attrgetter("weight_version"))]
+
+
+def _merge(parts: Sequence[Tokens]) -> Tokens:
     """One entry for each request: its tokens in order, and its latest state."""
     if len(parts) == 1:
         return parts[0]
@@ -26,6 +33,7 @@ def merge_tokens(parts: Sequence[Tokens]) -> Tokens:
         np.concatenate([part.token_ids for part in parts])[order],
         np.concatenate([part.logprobs for part in parts])[order],
         alternatives and alternatives.at(order),
+        parts[0].weight_version,
     )
 
 

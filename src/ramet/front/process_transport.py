@@ -83,7 +83,7 @@ class ProcessTransport(Transport):
 
     def _deliver(self) -> None:
         if self._gathered:
-            tokens, self._gathered = merge_tokens(self._gathered), []
-            streams = int(np.count_nonzero(tokens.finishes == Finish.RUNNING.value))
-            self._dispatch(StepOutput(tokens=[tokens]))
+            merged, self._gathered = merge_tokens(self._gathered), []
+            streams = int(np.count_nonzero(merged[-1].finishes == Finish.RUNNING.value))
+            self._dispatch(StepOutput(tokens=merged))
             self._due = time.monotonic() + streams * SECONDS_PER_STREAM

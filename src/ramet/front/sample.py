@@ -1,7 +1,15 @@
 """One sample as it grows: ids, log-probabilities and text, which all end together."""
 
+import math
+
 from ramet.api.messages import Alternatives, Finish, Tokens
-from ramet.api.results import CompletionDelta, CompletionOutput, FinishReason, TopLogprobs
+from ramet.api.results import (
+    CompletionDelta,
+    CompletionOutput,
+    FinishReason,
+    TopLogprobs,
+    VersionRun,
+)
 from ramet.api.sampling import SamplingParams
 from ramet.text.detokenizer import Detokenizer
 from ramet.text.stops import StopFinder
@@ -15,11 +23,17 @@ _REASONS: dict[int, FinishReason] = {
 
 
 def read_alternatives(found: Alternatives | None, span: slice, wanted: int) -> list[TopLogprobs]:
-    """A step carries as many as anyone asked for, so each request takes its own number."""
+    """A step carries as many as anyone asked for, so each request takes its own number.
+
+    Tokens that a filter has ruled out are no alternatives.
+    """
     if found is None:
         return []
     ids, logprobs = found.token_ids[span, :wanted].tolist(), found.logprobs[span, :wanted].tolist()
-    return [dict(zip(*position, strict=True)) for position in zip(ids, logprobs, strict=True)]
+    tops = [dict(zip(*position, strict=True)) for position in zip(ids, logprobs, strict=True)]
+    if wanted and any(position[-1] == -math.inf for position in logprobs):
+        return [{token: top[token] for token in top if top[token] > -math.inf} for top in tops]
+    return tops
 
 
 class Sample:
@@ -30,6 +44,8 @@ class Sample:
         self.output = CompletionOutput(index, "", [], logprobs, top, None, None)
         self._pieces: list[str] = []
         self._tokens_sent = self._pieces_sent = 0
+        self._version: str | None = None
+        self._version_starts: list[tuple[str, int]] = []
         self._detokenizer = None
         if params.detokenize:
             assert tokenizer is not None
@@ -51,6 +67,9 @@ class Sample:
                 ids, span = ids[:used], slice(span.start, span.start + used)
                 finish, output.stop_reason = Finish.STOP, stop_string
 
+        if ids and tokens.weight_version != self._version:
+            self._version = tokens.weight_version
+            self._version_starts.append((self._version, len(output.token_ids)))
         output.token_ids += ids
         if output.token_logprobs is not None:
             output.token_logprobs += tokens.logprobs[span].tolist()
@@ -63,6 +82,7 @@ class Sample:
     def end(self, finish: int) -> None:
         output = self.output
         output.finish_reason = _REASONS[finish]
+        output.weight_versions = self._versions_from(0)
         if finish == Finish.STOP and output.stop_reason is None:
             last = output.token_ids[-1]
             output.stop_reason = last if last in self._params.stop_token_ids else None
@@ -83,4 +103,15 @@ class Sample:
             output.finish_reason,
             output.stop_reason,
             request=None,
+            weight_versions=self._versions_from(new.start),
         )
+
+    def _versions_from(self, first: int) -> list[VersionRun]:
+        runs: list[VersionRun] = []
+        end = len(self.output.token_ids)
+        for version, start in reversed(self._version_starts):
+            if end <= first:
+                break
+            runs.insert(0, VersionRun(version, end - max(start, first)))
+            end = start
+        return runs

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from contextlib import closing
+from typing import TYPE_CHECKING
 
 from ramet.api.errors import EngineError
 from ramet.api.messages import StepInput
@@ -10,14 +11,19 @@ from ramet.api.options import EngineOptions
 from ramet.engine.core import Engine
 from ramet.front.transport import Answer, Call, Order, Report, Started
 
+if TYPE_CHECKING:
+    from ramet.runner.parallel import RankLauncher
+
 Take = Callable[[bool], list[Order]]  # All that has arrived. Told to wait, it returns at least one.
 Post = Callable[[Report], None]
 
 
-def run_step_loop(options: EngineOptions, take: Take, post: Post) -> None:
+def run_step_loop(
+    options: EngineOptions, take: Take, post: Post, launcher: "RankLauncher | None" = None
+) -> None:
     """Posts `Started`, then outputs and answers. Its last report is the error that ended it."""
     try:
-        engine = Engine(options)
+        engine = Engine(options, launcher)
     except BaseException as error:
         post(error)
         return

@@ -71,6 +71,8 @@ class WeightLedger:
                 f"the model lacks {len(missing)} weights, such as {min(missing)}; "
                 "with no earlier weights to keep, all must be given together"
             )
+        if not self._written:
+            raise ModelError("the update held no weights; a generator can be read only once")
         self.whole = True
 
     def discard(self) -> None:

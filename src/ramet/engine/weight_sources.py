@@ -1,0 +1,61 @@
+"""The forms in which new weights can be given."""
+
+import os
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import fields
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ramet.api.errors import InvalidInputError, ModelError
+from ramet.models.checkpoint import read_weights, weight_files
+from ramet.models.spec import ModelSpec, read_spec
+
+NamedTensors = Iterable[tuple[str, Tensor]]
+WeightSource = NamedTensors | Mapping[str, Tensor] | str | os.PathLike[str]
+
+_FREE_TO_DIFFER = ("checkpoint_dtype", "context_length")
+
+
+def normalise(weights: WeightSource) -> Path | list[tuple[str, Tensor]] | NamedTensors:
+    """A folder, a list of pairs that are all at hand, or else an iterator that is yet unread."""
+    if isinstance(weights, str | os.PathLike):
+        if not (folder := Path(weights).expanduser()).is_dir():
+            raise ModelError(f"weights {os.fspath(weights)!r} is not a folder")
+        return folder
+    if isinstance(weights, Mapping):
+        return list(weights.items())
+    if not isinstance(weights, Iterable):
+        raise InvalidInputError(
+            "weights must be a folder, a mapping or pairs of a name and a tensor, "
+            f"such as model.state_dict(), not a {type(weights).__name__}"
+        )
+    pairs = map(_as_pair, weights)
+    return list(pairs) if isinstance(weights, Collection) else pairs
+
+
+class Checkpoint:
+    """A folder's tensors, which can be read more than once."""
+
+    def __init__(self, folder: Path, running: ModelSpec) -> None:
+        self._files = weight_files(folder)
+        if not (folder / "config.json").exists():
+            return
+        # A model with fewer layers, or another rotary base, would fit tensor by tensor.
+        given = read_spec(folder)
+        for name in (field.name for field in fields(running) if field.name not in _FREE_TO_DIFFER):
+            theirs, ours = getattr(given, name), getattr(running, name)
+            if not (torch.equal(theirs, ours) if isinstance(ours, Tensor) else theirs == ours):
+                raise ModelError(f"{folder} holds another model: its config gives other {name}")
+
+    def __iter__(self) -> Iterator[tuple[str, Tensor]]:
+        return read_weights(self._files)
+
+
+def _as_pair(item: object) -> tuple[str, Tensor]:
+    if not isinstance(item, tuple | list) or len(item) != 2:
+        raise InvalidInputError(
+            f"weights must be pairs of a name and a tensor, but one is a {type(item).__name__}"
+        )
+    return item[0], item[1]
