@@ -132,6 +132,11 @@ def test_products_with_the_tiles_that_the_engine_picks(triton_device, bits, rows
         rows, inputs, outputs, torch.bfloat16, bits, triton_device, biased=inputs == 576
     )
     assert_matches(linear.project(x, layer), expected[0])
-    assert_rows_match(linear.project_gated(x, layer), convert_plain(expected[1], x.values.dtype))
+    gated, wanted = linear.project_gated(x, layer), convert_plain(expected[1], x.values.dtype)
+    if bits == FP8:  # Near zero its steps are finer than the product's own error, so add the two.
+        values = gated.values.float() * gated.scales[:, None]
+        torch.testing.assert_close(values.cpu(), expected[1], atol=3e-2, rtol=3e-2 + 1 / 16)
+    else:
+        assert_rows_match(gated, wanted)
     pending = linear.add_projection(residual, x, layer)
     assert_matches(residual if pending is None else residual + pending, expected[2])

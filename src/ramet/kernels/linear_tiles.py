@@ -7,6 +7,8 @@ import torch
 from ramet.kernels import launch
 from ramet.kernels.quantization import FP8, Rows
 
+SMALL_WEIGHTS = 2**23  # Reading so few takes about as long as a launch.
+
 
 @dataclass(frozen=True, slots=True)
 class Tile:
@@ -28,16 +30,17 @@ def choose_tile(rows: int, weight: Rows, dtype: torch.dtype, *, gate: bool) -> T
     hopper = launch.is_hopper_or_later(values.device)
     if weight.scales is not None:
         # PyTorch's scaled product is for FP8 with a bfloat16 result.
-        if rows > 128 and values.dtype == FP8 and dtype == torch.bfloat16:
+        many = rows > (256 if values.numel() <= SMALL_WEIGHTS else 128)
+        if many and values.dtype == FP8 and dtype == torch.bfloat16:
             return None
-        return _eight_bit_tile(rows, outputs, gate) if hopper else Tile(64, 64, 64, 1, stages=3)
+        return _eight_bit_tile(rows, outputs, inputs, gate) if hopper else Tile(64, 64, 64, 1, stages=3)
     if not hopper or dtype.itemsize != 2:
         return None
     return _sixteen_bit_tile(rows, outputs, inputs, gate)
 
 
 def _sixteen_bit_tile(rows: int, outputs: int, inputs: int, gate: bool) -> Tile | None:
-    narrow, small = outputs <= 2048, inputs * outputs <= 2**23
+    narrow, small = outputs <= 2048, inputs * outputs <= SMALL_WEIGHTS
     if rows > 64:
         saves_a_pass = gate and inputs <= 1024 and rows >= 1024
         return Tile(128, 128, 64, lanes=1, stages=3, warps=8, prefetch=0) if saves_a_pass else None
@@ -51,9 +54,14 @@ def _sixteen_bit_tile(rows: int, outputs: int, inputs: int, gate: bool) -> Tile 
     return Tile(16, 16, 64, lanes=4, stages=5) if inputs <= 4096 else None
 
 
-def _eight_bit_tile(rows: int, outputs: int, gate: bool) -> Tile:
-    if rows > 128:
+def _eight_bit_tile(rows: int, outputs: int, inputs: int, gate: bool) -> Tile:
+    if rows > 256 or (gate and rows > 64 and inputs * outputs > SMALL_WEIGHTS):
         return Tile(128, 128, 128, lanes=1, stages=3, warps=8, prefetch=0)
     if gate:
-        return Tile(64, 64, 256, lanes=1, stages=3)
-    return Tile(64, 16 if outputs <= 2048 else 32, 256, lanes=1, stages=4)
+        return Tile(64, 64, 128, lanes=1, stages=4, prefetch=512)
+    if outputs <= 2048 and rows <= 16:
+        return Tile(16, 16, 128, lanes=4, stages=5, prefetch=4096)
+    # Wider tiles, once narrow ones would be more than the card can run at a time.
+    if outputs * -(-rows // 64) > 4096:
+        return Tile(64, 64, 256, lanes=1, stages=5)
+    return Tile(64, 32, 256, lanes=1, stages=7)
