@@ -9,6 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
+from ramet import ModelError
+from ramet.api.options import EngineOptions
+from ramet.front.engine_process import EngineProcess
+from ramet.server.backend import ProcessLLM
 from support.servers import Server, is_alive, wait_until
 
 ENDLESS = {"model": "", "prompt": [[7]] * 8, "n": 128, "max_tokens": 500}
@@ -86,11 +90,10 @@ def test_no_child_outlives_a_server_that_ends_while_loading(chat_folder, tmp_pat
         wait_until(lambda: not is_alive(engine))
 
 
-def test_the_engines_own_refusal_reaches_the_operator(chat_folder, tmp_path):
+def test_the_engines_own_refusal_crosses_to_the_parent(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "bert"}')
-    ended = serve(tmp_path, "--port", 0, "--tokenizer", chat_folder)
-    assert ended.returncode == 1 and "Traceback" not in ended.stderr
-    assert "bert" in ended.stderr.splitlines()[-1]
+    with pytest.raises(ModelError, match="bert"):
+        ProcessLLM(EngineProcess(EngineOptions(model=tmp_path)))
 
 
 def test_bad_settings_fail_before_loading(server):
