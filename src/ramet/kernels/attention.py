@@ -141,6 +141,8 @@ def _attend_item(
     inside = is_real[:, None] & (dims < DIM)
     await_previous(OVERLAP)
     q = tl.load(queries_ptr + cells, inside, 0.0)
+    if scales_ptr is not None and q.dtype == tl.bfloat16:
+        q = q.to(tl.float16)  # FP8 widens to this in one instruction, and to bfloat16 in several.
 
     peak = tl.full((BLOCK_M,), _MASKED, tl.float32)
     mass = tl.zeros((BLOCK_M,), tl.float32)
@@ -156,8 +158,11 @@ def _attend_item(
             k, v = tl.load(entries, dims < DIM, 0.0), tl.load(entries + DIM, dims < DIM, 0.0)
         scores = tl.dot(q, tl.trans(k.to(q.dtype)), input_precision="ieee")
         if scales_ptr is not None:
-            scales = scales_ptr + (slots * KV_HEADS + kv_head) * 2
-            scores *= tl.load(scales)[None, :]
+            scales = (
+                scales_ptr + (slots[:, None] * KV_HEADS + kv_head) * 2 + tl.arange(0, 2)[None, :]
+            )
+            key_scales, value_scales = tl.split(tl.load(scales))
+            scores *= key_scales[None, :]
         if WINDOW:
             scores = tl.where(keys[None, :] > positions[:, None] - WINDOW, scores, -float("inf"))
         if block + BLOCK_N > in_view_of_all:
@@ -167,7 +172,7 @@ def _attend_item(
         fade = tl.exp2(peak - new_peak)
         mass = mass * fade + tl.sum(weights, 1)
         if scales_ptr is not None:
-            weights *= (tl.load(scales + 1) * _VALUE_LIFT)[None, :]
+            weights *= (value_scales * _VALUE_LIFT)[None, :]
         total = tl.dot(
             weights.to(q.dtype), v.to(q.dtype), total * fade[:, None], input_precision="ieee"
         )

@@ -33,7 +33,11 @@ def choose_tile(rows: int, weight: Rows, dtype: torch.dtype, *, gate: bool) -> T
         many = rows > (256 if values.numel() <= SMALL_WEIGHTS else 128)
         if many and values.dtype == FP8 and dtype == torch.bfloat16:
             return None
-        return _eight_bit_tile(rows, outputs, inputs, gate) if hopper else Tile(64, 64, 64, 1, stages=3)
+        return (
+            _eight_bit_tile(rows, outputs, inputs, gate)
+            if hopper
+            else Tile(64, 64, 64, 1, stages=3)
+        )
     if not hopper or dtype.itemsize != 2:
         return None
     return _sixteen_bit_tile(rows, outputs, inputs, gate)
