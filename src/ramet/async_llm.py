@@ -22,6 +22,7 @@ from ramet.api.messages import EngineLimits
 from ramet.api.results import CompletionDelta, LabelScores, RequestOutput
 from ramet.api.sampling import SamplingParams
 from ramet.api.stats import Stats
+from ramet.api.transfer import LinkInfo, Manifest
 from ramet.engine.weight_sources import WeightSource
 from ramet.front.door import FrontDoor
 from ramet.front.generation import GenerationJob
@@ -202,6 +203,16 @@ class AsyncLLM(FrontDoor):
     async def finish_weight_update(self, version: str | None = None) -> str:
         with self._sole_update():
             return await self._call("finish_update", version)
+
+    async def abandon_weight_update(self) -> None:
+        await self._call("abandon_update")
+
+    async def connect_trainer(self, **init_info: Any) -> str:
+        return await self._call("connect_trainer", LinkInfo(**init_info))
+
+    async def receive_weights(self, **update_info: Any) -> None:
+        with self._sole_update():
+            await self._call("receive_weights", Manifest(**update_info))
 
     async def pause(self, mode: PauseMode = "keep") -> None:
         """With "wait", returns once the earlier requests have ended."""

@@ -12,12 +12,13 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from ramet.api.chat import ChatOptions
-from ramet.api.errors import EngineError
+from ramet.api.errors import EngineError, InvalidInputError
 from ramet.api.fairness import FairnessStatus, PrefillShare
 from ramet.api.lifecycle import Lifecycle, MemoryTag, PauseMode
 from ramet.api.messages import EngineLimits
 from ramet.api.results import LabelScores, RequestOutput
 from ramet.api.stats import Stats
+from ramet.api.transfer import LinkInfo, Manifest
 from ramet.engine.core import Engine
 from ramet.engine.weight_sources import WeightSource
 from ramet.front.collector import Collector
@@ -150,6 +151,26 @@ class LLM(FrontDoor):
     def finish_weight_update(self, version: str | None = None) -> str:
         with self._turn() as engine:
             return engine.finish_update(version)
+
+    def abandon_weight_update(self) -> None:
+        """Ends any update that is under way, as if it had failed."""
+        with self._turn() as engine:
+            engine.abandon_update()
+
+    def connect_trainer(self, **init_info: Any) -> str:
+        """Joins a `WeightSender`, with the fields of `LinkInfo`. Returns "nccl" or "gloo"."""
+        with self._turn() as engine:
+            return engine.connect_trainer(LinkInfo(**init_info))
+
+    def receive_weights(self, **update_info: Any) -> None:
+        """`load_weights` from that sender, with the fields of `Manifest`."""
+        with self._turn() as engine:
+            try:
+                manifest = Manifest(**update_info)
+            except InvalidInputError:
+                engine.abandon_update()
+                raise
+            engine.receive_weights(manifest)
 
     def pause(self, mode: PauseMode = "keep") -> None:
         """Running requests are frozen ("keep"), ended ("abort") or first finished ("wait")."""

@@ -1,6 +1,7 @@
 """One engine: its steps, and the pauses, sleeps and weight updates between them."""
 
 from collections.abc import Collection
+from contextlib import closing
 from pathlib import Path
 from typing import Any, get_args
 
@@ -10,7 +11,9 @@ from ramet.api.lifecycle import Lifecycle, MemoryTag, PauseMode
 from ramet.api.messages import EngineRequest, Finish, StepInput, StepOutput
 from ramet.api.options import EngineOptions
 from ramet.api.stats import Stats
+from ramet.api.transfer import LinkInfo, Manifest
 from ramet.engine.stepper import Stepper
+from ramet.engine.trainer_link import TrainerLink
 from ramet.engine.warm_up import calibration_rounds, warm_up_rounds
 from ramet.engine.weight_sources import Checkpoint, WeightSource, normalise
 from ramet.models.checkpoint import locate
@@ -43,6 +46,7 @@ class Engine:
         self._asleep: set[MemoryTag] = set()
         self._held: dict[int, EngineRequest] = {}  # Arrived while earlier requests drain.
         self._updates, self._version = 0, "0"
+        self._trainer: TrainerLink | None = None
         self._compute = ComputeShare(options)
         self._start_afresh(Stats())
         if self.device.type == "cuda":
@@ -179,6 +183,20 @@ class Engine:
             self.abandon_update()
             raise
 
+    def connect_trainer(self, info: LinkInfo) -> str:
+        """Replaces any earlier link. Returns "nccl" or "gloo"."""
+        self._disconnect_trainer()
+        self._trainer = TrainerLink(info, self.device)
+        return self._trainer.backend
+
+    def receive_weights(self, manifest: Manifest) -> None:
+        """`load_weights`, from the trainer's broadcasts."""
+        if self._trainer is None:
+            self.abandon_update()
+            raise EngineError("no trainer is connected: call init_weight_transfer_engine first")
+        with closing(self._trainer.receive(manifest, self._runner.check_weight)) as pairs:
+            self.load_weights(pairs)
+
     def abandon_update(self) -> None:
         self._updating = False
 
@@ -200,12 +218,18 @@ class Engine:
     def close(self) -> None:
         if not self._closed:
             self._closed = True
+            self._disconnect_trainer()
             self._runner.close()
             self._start_afresh(self.stats())
 
     @property
     def _frozen(self) -> bool:
         return bool(self._asleep) or self._updating or (self._paused and not self._draining)
+
+    def _disconnect_trainer(self) -> None:
+        trainer, self._trainer = self._trainer, None
+        if trainer is not None:
+            trainer.close()
 
     def _check_updating(self) -> None:
         if not self._updating:

@@ -24,11 +24,15 @@ def normalise(weights: WeightSource) -> Path | list[tuple[str, Tensor]] | NamedT
         if not (folder := Path(weights).expanduser()).is_dir():
             raise ModelError(f"weights {os.fspath(weights)!r} is not a folder")
         return folder
+    return named_pairs(weights)
+
+
+def named_pairs(weights: NamedTensors | Mapping[str, Tensor]) -> NamedTensors:
     if isinstance(weights, Mapping):
         return list(weights.items())
     if not isinstance(weights, Iterable):
         raise InvalidInputError(
-            "weights must be a folder, a mapping or pairs of a name and a tensor, "
+            "weights must be a mapping or pairs of a name and a tensor, "
             f"such as model.state_dict(), not a {type(weights).__name__}"
         )
     pairs = map(_as_pair, weights)

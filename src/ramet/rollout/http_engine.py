@@ -1,0 +1,48 @@
+"""The control routes of a `ramet serve --enable-control`, as a `WeightSender` needs them."""
+
+import json
+from typing import Any
+from urllib.error import HTTPError
+from urllib.request import ProxyHandler, Request, build_opener
+
+from ramet.api.errors import EngineError
+
+
+class HttpEngine:
+    def __init__(self, url: str, api_key: str | None = None, timeout: float = 1800.0) -> None:
+        self._url, self._timeout = url.rstrip("/"), timeout
+        self._headers = {"Content-Type": "application/json"}
+        if api_key:
+            self._headers["Authorization"] = f"Bearer {api_key}"
+        self._opener = build_opener(ProxyHandler({}))  # Broadcasts need a direct way anyhow.
+
+    def init_weight_transfer_engine(self, init_info: dict[str, Any]) -> None:
+        self._post("/init_weight_transfer_engine", init_info=init_info)
+
+    def start_weight_update(self) -> None:
+        self._post("/start_weight_update")
+
+    def update_weights(self, update_info: dict[str, Any]) -> None:
+        self._post("/update_weights", update_info=update_info)
+
+    def finish_weight_update(self, weight_version: str | None = None) -> str:
+        reply = self._post("/finish_weight_update", weight_version=weight_version)
+        return str(reply["weight_version"])
+
+    def _post(self, route: str, **body: Any) -> Any:
+        url = self._url + route
+        try:
+            request = Request(url, json.dumps(body).encode(), self._headers)
+            with self._opener.open(request, timeout=self._timeout) as reply:
+                return json.load(reply)
+        except HTTPError as error:
+            raise EngineError(f"{url} answered {error.code}: {_message(error.read())}") from None
+        except OSError as error:
+            raise EngineError(f"cannot reach {url}: {error}") from None
+
+
+def _message(body: bytes) -> str:
+    try:
+        return str(json.loads(body)["error"]["message"])
+    except (ValueError, LookupError, TypeError):  # Not from Ramet itself.
+        return body[:200].decode(errors="replace")
