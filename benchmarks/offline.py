@@ -22,11 +22,17 @@ from floor import floor_seconds
 from ramet import LLM, SamplingParams
 
 NAMES = ("rerank", "rollout_math", "rollout_context", "batch", "single")
-# vLLM 0.26.0 in bf16 on an H100 80GB HBM3, by run_vllm.py: the mean of seeds 0 and 1.
+# vLLM 0.26.0 on an H100 80GB HBM3, by run_vllm.py: the mean of seeds 0 and 1. Its "fp8" figures
+# are its best of the precisions tried, which at 0.6B is mostly bf16.
 VLLM_SECONDS = {
-    "qwen3-0.6b": dict(zip(NAMES, (1.83, 9.18, 14.14, 7.87, 0.98), strict=True)),
-    "qwen3-8b": dict(zip(NAMES, (12.09, 20.79, 25.49, 18.31, 3.43), strict=True)),
+    "qwen3-0.6b": {"bf16": (1.83, 9.18, 14.14, 7.87, 0.98), "fp8": (1.83, 9.18, 13.91, 7.87, 0.98)},
+    "qwen3-8b": {
+        "bf16": (12.09, 20.79, 25.49, 18.31, 3.43),
+        "fp8": (8.54, 16.65, 22.42, 13.78, 2.33),
+    },
 }
+PRECISIONS = {"bf16": {}, "fp8": {"quantization": "fp8", "kv_cache_dtype": "fp8"}}
+VALUE_BYTES = {"bf16": 2, "fp8": 1}
 
 
 def random_checkpoint(shape: str) -> Path:
@@ -64,7 +70,9 @@ def run(llm: LLM, requests: list[workloads.Request]) -> tuple[float, list[rescor
     ]
 
 
-def time_workloads(llm: LLM, shape: str, names: list[str], seeds: list[int]) -> dict[str, list]:
+def time_workloads(
+    llm: LLM, shape: str, precision: str, names: list[str], seeds: list[int]
+) -> dict[str, list]:
     print(f"{'seconds':16} {'Ramet':>7} {'vLLM':>7} {'floor':>7} {'speed-up':>9}  each seed")
     samples = {}
     for name in names:
@@ -72,8 +80,9 @@ def time_workloads(llm: LLM, shape: str, names: list[str], seeds: list[int]) -> 
         run(llm, [workloads.Request(r.prompt, min(r.output_tokens, 8)) for r in warm_up])
         times, picked = zip(*(run(llm, workloads.load(name, seed)) for seed in seeds), strict=True)
         samples[name] = [sample for of_seed in picked for sample in of_seed]
-        mean, peer = np.mean(times), VLLM_SECONDS[shape][name]
-        floor = np.mean([floor_seconds(shape, name, 2, 2, seed) for seed in seeds])
+        mean, peer = np.mean(times), VLLM_SECONDS[shape][precision][NAMES.index(name)]
+        size = VALUE_BYTES[precision]
+        floor = np.mean([floor_seconds(shape, name, size, size, seed) for seed in seeds])
         each = " ".join(f"{seconds:.3f}" for seconds in times)
         print(
             f"{name:16} {mean:7.2f} {peer:7.2f} {floor:7.2f} {peer / mean:8.2f}x  {each}",
@@ -85,19 +94,24 @@ def time_workloads(llm: LLM, shape: str, names: list[str], seeds: list[int]) -> 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shape", choices=VLLM_SECONDS)
+    parser.add_argument("--precision", choices=PRECISIONS, default="bf16")
     parser.add_argument("--workloads", nargs="+", choices=NAMES, default=NAMES)
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1])
     parser.add_argument("--options", type=json.loads, default={}, help="engine options, as JSON")
     arguments = parser.parse_args()
 
-    folder = random_checkpoint(arguments.shape)
+    folder, precision = random_checkpoint(arguments.shape), arguments.precision
     start = time.perf_counter()
-    with LLM(folder, **arguments.options) as llm:
-        print(f"{arguments.shape}: the engine started in {time.perf_counter() - start:.1f} s")
-        samples = time_workloads(llm, arguments.shape, arguments.workloads, arguments.seeds)
+    with LLM(folder, **PRECISIONS[precision], **arguments.options) as llm:
+        print(f"{arguments.shape} {precision}: started in {time.perf_counter() - start:.1f} s")
+        samples = time_workloads(
+            llm, arguments.shape, precision, arguments.workloads, arguments.seeds
+        )
 
-    print("Logprob error against float32, mean and maximum: Ramet, then Transformers in bf16")
-    errors = rescoring.compare(folder, samples)
+    print(
+        f"Logprob error against float32, mean and maximum: Ramet, then Transformers in {precision}"
+    )
+    errors = rescoring.compare(folder, samples, fp8=precision == "fp8")
     for name, figures in errors.items():
         verdict = "agrees" if rescoring.agrees(figures) else "DISAGREES"
         print(f"{name:16}", *(f"{figure:7.4f}" for figure in figures.values()), verdict)

@@ -1,10 +1,12 @@
 """Scores an engine's samples again with Transformers, in float32 and in the checkpoint's dtype."""
 
+import copy
 from dataclasses import dataclass
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AttentionInterface, AutoModelForCausalLM
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 ALLOWED_RATIO = 1.25
 
@@ -33,16 +35,39 @@ def rescore(model, samples: list[Sample]) -> np.ndarray:
     return torch.cat(scores).cpu().numpy()
 
 
-def compare(folder, groups: dict[str, list[Sample]], device="cuda") -> dict[str, dict[str, float]]:
+def round_to_fp8(x: torch.Tensor) -> torch.Tensor:
+    scales = x.float().abs().amax(-1, keepdim=True).clamp(min=1e-9) / 448
+    return ((x / scales).to(torch.float8_e4m3fn).float() * scales).to(x.dtype)
+
+
+def imitate_fp8(model) -> None:
+    """Round what Ramet rounds: the layers' weights and inputs by row, keys and values by head."""
+
+    def attention(module, queries, keys, values, *arguments, **options):
+        keys, values = round_to_fp8(keys), round_to_fp8(values)
+        return sdpa_attention_forward(module, queries, keys, values, *arguments, **options)
+
+    AttentionInterface.register("rounded_sdpa", attention)
+    model.set_attn_implementation("rounded_sdpa")
+    for module in model.model.layers.modules():
+        if isinstance(module, torch.nn.Linear):
+            module.weight.data = round_to_fp8(module.weight.data)
+            module.register_forward_pre_hook(lambda _, inputs: round_to_fp8(inputs[0]))
+
+
+def compare(
+    folder, groups: dict[str, list[Sample]], fp8: bool = False, device: str = "cuda"
+) -> dict[str, dict[str, float]]:
     """For each group, the engine's and Transformers' logprob errors against float32."""
     model = AutoModelForCausalLM.from_pretrained(folder).to(device)
-    theirs = {name: rescore(model, samples) for name, samples in groups.items()}
-    model.float()
+    exact_model = copy.deepcopy(model).float()
+    if fp8:
+        imitate_fp8(model)
     errors = {}
     for name, samples in groups.items():
-        exact = rescore(model, samples)
+        exact = rescore(exact_model, samples)
         our_error = np.abs(np.concatenate([sample.logprobs for sample in samples]) - exact)
-        their_error = np.abs(theirs[name] - exact)
+        their_error = np.abs(rescore(model, samples) - exact)
         errors[name] = {
             "mean": float(our_error.mean()),
             "max": float(our_error.max()),
