@@ -2,6 +2,9 @@
 
 import sys
 import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -46,15 +49,30 @@ def rerank(
 
         with LLM(**options.given()) as llm:
             reranker = Reranker(llm, **settings.given())
-            columns = *Progress.get_default_columns(), MofNCompleteColumn()
-            with Progress(*columns, console=console, refresh_per_second=2) as progress:
-                name = reranker.trained or settings.method
-                task = progress.add_task(name, total=len(experiment.first_stage))
-                reranked = experiment.rerank(reranker, lambda: progress.advance(task))
+            name, total = reranker.trained or settings.method, len(experiment.first_stage)
+            with _progress(console, name, total) as tick:
+                reranked = experiment.rerank(reranker, tick)
 
     write_run(output, reranked, run_options.tag)
     for line in experiment.report(reranked):
         print(line)
+
+
+@contextmanager
+def _progress(console: Console, name: str, total: int) -> Iterator[Callable[[], None]]:
+    """A bar on a terminal. A log gets a line for each tenth of the queries."""
+    columns = *Progress.get_default_columns(), MofNCompleteColumn()
+    bar = Progress(*columns, console=console, refresh_per_second=2, disable=not console.is_terminal)
+    task, finished = bar.add_task(name, total=total), count(1)
+
+    def tick() -> None:
+        done = next(finished)
+        bar.advance(task)
+        if bar.disable and 10 * done // total > 10 * (done - 1) // total:
+            print(f"{name}: {done}/{total} queries", file=sys.stderr)
+
+    with bar:
+        yield tick
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
