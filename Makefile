@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/installed
 
-.PHONY: install demo test lint docs
+.PHONY: install demo test test-gpu lint docs
 
 install: $(INSTALLED)
 
@@ -18,7 +18,12 @@ demo: install
 		--temperature 0 --max-tokens 64
 
 test: install
-	$(BIN)/python -m pytest
+	CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/python -m pytest \
+		--numprocesses logical --maxprocesses 4 --dist loadfile
+
+# One at a time, since some tests measure the whole card's memory.
+test-gpu: install
+	$(BIN)/python -m pytest tests/kernels tests/engine tests/gpu tests/rl
 
 lint: install
 	$(BIN)/ruff check .
