@@ -15,7 +15,8 @@ class MeasuredText:
         """The text of the first tokens, less any character that they hold only a part of."""
         end = None
         if self.tokens > max_tokens:
-            _, kept_end = self._encoding.token_to_chars(max_tokens - 1)
-            dropped_start, _ = self._encoding.token_to_chars(max_tokens)
-            end = min(kept_end, dropped_start)
+            last_kept = self._encoding.token_to_chars(max_tokens - 1)
+            first_dropped = self._encoding.token_to_chars(max_tokens)
+            assert last_kept and first_dropped  # None only for a token that is not in the text.
+            end = min(last_kept[1], first_dropped[0])
         return self._escaped[:end].replace(MARKER, "")

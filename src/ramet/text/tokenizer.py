@@ -77,8 +77,9 @@ class Tokenizer:
     def tokens_spelled(self, spelling: str) -> set[int]:
         """The tokens that add exactly `spelling` in the middle of a text."""
         # Encoding alone would miss SentencePiece's, because it starts each text with a space.
-        candidates = {self._backend.token_to_id(spelling.replace(" ", "▁"))} - {None}
-        candidates.update(*self.encode([spelling], add_special_tokens=False))
+        (candidates,) = self.encode([spelling], add_special_tokens=False)
+        if (piece := self._backend.token_to_id(spelling.replace(" ", "▁"))) is not None:
+            candidates.append(piece)
         return {token for token in candidates if self._all_bytes[token] == spelling.encode()}
 
     @staticmethod
