@@ -110,3 +110,9 @@ def test_what_can_be_read_from_scores():
     for chosen in ([], [3], [0, 1, 2]):
         with pytest.raises(InvalidInputError, match="some but not all"):
             rerank.share(scores, chosen)
+
+
+def test_a_capital_letter_given_as_a_word_does_not_count_its_lower_case(chat_llm):
+    as_words = chat_llm.score_labels(["She gave me"], ["A", "I"])
+    as_letters = chat_llm.score_labels(["She gave me"], rerank.letter_labels("AI"))
+    assert as_words.logprobs == pytest.approx(as_letters.logprobs, abs=1e-4)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from ramet.api.errors import InvalidInputError
 from ramet.api.results import LabelScores
+from ramet.text.spellings import letter_spellings
 
 Doubles = NDArray[np.float64]
 
@@ -21,8 +22,8 @@ def rating_labels(max_rating: int = 5) -> list[str]:
 
 
 def letter_labels(letters: Iterable[str] = string.ascii_uppercase) -> list[tuple[str, ...]]:
-    """Lower case does not count: "a" and "i" are words."""
-    return [(letter, f" {letter}", f"[{letter}", f"{letter}]") for letter in letters]
+    """Each letter in the given case only, also with a leading space or a bracket."""
+    return [letter_spellings(letter) for letter in letters]
 
 
 def label_mass(scores: LabelScores) -> Doubles:

@@ -8,10 +8,13 @@ import numpy as np
 from ramet.api.errors import InvalidInputError
 from ramet.api.ragged import run_starts
 from ramet.api.results import LabelScores
+from ramet.text.spellings import word_spellings
 from ramet.text.tokenizer import Tokenizer, check_unicode
 
 Label = str | Collection[str]
-"""A word, in its usual cases and with or without a leading space; or exactly these spellings."""
+"""A word, in its usual cases and with or without a leading space; or exactly these spellings.
+
+A lone capital letter counts in upper case only."""
 
 
 def are_text(labels: Any) -> bool:
@@ -58,8 +61,4 @@ def _spellings(label: Any) -> Collection[str]:
     if not isinstance(given, Collection) or not all(isinstance(s, str) and s for s in given):
         raise InvalidInputError(f"label {label!r:.60} must be a word or a list of spellings")
     check_unicode("".join(given), f"label {label!r:.60}")
-    if not isinstance(label, str):
-        return given
-    word = label.strip(" ") or label
-    cases = (word, word.lower(), word.capitalize(), word.upper())
-    return [space + case for case in cases for space in ("", " ")]
+    return word_spellings(label.strip(" ") or label) if isinstance(label, str) else given
