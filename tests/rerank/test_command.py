@@ -1,5 +1,7 @@
 """`ramet rerank`."""
 
+import shutil
+
 import ir_measures
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ import pytest
 from ramet import Reranker
 from ramet.cli.main import main
 from ramet.rerank import Hit, Ranking, RerankSettings
+from ramet.rerank.evaluation import evaluate, parse_measures
 from ramet.rerank.experiment import Experiment
 from ramet.rerank.fusion import merge
 from ramet.rerank.settings import RunOptions
@@ -103,6 +106,8 @@ def test_judged_only_and_warnings(rerank, chat_folder, tmp_path):
         (["--judged-only"], {"qrels": None}, "need --qrels"),
         (["--measures", "nDGC@10"], {}, "cannot compute 'nDGC@10'"),
         (["--measures", "P"], {}, "cannot compute 'P'"),
+        (["--measures", "P@0"], {}, "the cutoff must be 1 or more"),
+        (["--measures", "ERR@20"], {"qrels": "1 0 a 5\n"}, "cannot compute 'ERR@20'"),
         (["--template", "{query}"], {}, "must hold {document}"),
         ([], {"output": "run"}, "is also an input"),
         ([], {"output": "absent/output"}, "is not a folder open to writing"),
@@ -113,6 +118,13 @@ def test_faults_are_reported_before_the_model_loads(rerank, tmp_path, flags, cha
     code, out, err = rerank(tmp_path / "no-model", *flags, **changes)
     assert (code, out) == (2, "") and message in err
     assert not (tmp_path / "output").exists()
+
+
+@pytest.mark.skipif(not shutil.which("perl"), reason="ir-measures computes these with Perl")
+def test_measures_that_want_numbered_queries():
+    measures = parse_measures(["ERR@20 nDCG(dcg='exp-log2')@10"])
+    figures = evaluate(measures, {"sky": {"a": 4}}, {"sky": {"b": 2.0, "a": 1.0}})
+    assert list(figures.values()) == pytest.approx([15 / 16 / 2, 1 / np.log2(3)], abs=1e-4)
 
 
 def test_every_setting_is_a_flag(rerank):

@@ -18,7 +18,9 @@ def parse_measures(texts: Iterable[str]) -> list[Any]:
     for name in re.findall(r"(?:\([^)]*\)|[^\s,])+", " ".join(texts)):
         try:
             measure = ir_measures.parse_measure(name)
-            ir_measures.calc_aggregate([measure], {"q": {"d": 1}}, {"q": {"d": 1.0}})
+            if measure.params.get("cutoff") == 0:  # trec_eval would abort the process.
+                raise ValueError("the cutoff must be 1 or more")
+            ir_measures.evaluator([measure], {"1": {"d": 1}})
         except (AssertionError, KeyError, NameError, TypeError, ValueError) as error:
             raise InvalidInputError(f"ir-measures cannot compute {name!r}: {error}") from None
         measures.append(measure)
@@ -29,6 +31,12 @@ def parse_measures(texts: Iterable[str]) -> list[Any]:
 
 def evaluate(measures: list[Any], qrels: Qrels, run: Mapping[str, Scored]) -> Figures:
     """Means over the queries of `qrels`, where one that the run lacks counts as 0."""
-    judged = {query: scored for query, scored in run.items() if query in qrels}
-    figures = ir_measures.calc_aggregate(measures, qrels, judged)
+    numbers = {query: str(number) for number, query in enumerate(qrels, 1)}  # As ERR requires.
+    grades = {number: qrels[query] for query, number in numbers.items()}
+    judged = {number: run[query] for query, number in numbers.items() if query in run}
+    try:
+        figures = ir_measures.calc_aggregate(measures, grades, judged)
+    except Exception as error:  # Each of its providers fails in its own way.
+        names = ", ".join(repr(str(measure)) for measure in measures)
+        raise InvalidInputError(f"ir-measures cannot compute {names}: {error}") from None
     return {str(measure): figures[measure] for measure in measures}

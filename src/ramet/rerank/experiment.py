@@ -35,6 +35,8 @@ class Experiment:
         if options.judged_only:
             candidates = {query: c for query, c in candidates.items() if query in self._qrels}
         self.first_stage = {query: listed.best_first() for query, listed in candidates.items()}
+        if qrels:  # A measure that cannot take these judgements should fail before the work.
+            evaluate(self._measures, self._qrels, self.first_stage)
         self._queries = self._read_queries(queries, candidates)
         self._documents = self._read_documents(corpus, candidates)
 
