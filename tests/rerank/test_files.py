@@ -54,6 +54,7 @@ def test_cells_with_line_breaks_and_tabs(save):
         "q Q0 c 3 1e-1 t\nq Q0 b 2 7 t\n q\tQ0  a 1 7.0 t \n",
         "q\tb\t2\nq\tc\t10\nq\ta\t1\n",
         '"qid","docid","rank"\n"q","a","1"\n"q","b","2.0"\n"q","c","3"\n',
+        "qid,docno,docid,rank,query,passage\nq,a,7,0,why so,A\nq,b,8,1,why so,B\nq,c,9,2,why so,\n",
         "Query ID\tDoc ID\tScore\t\nq\tc\t1\t\nq\tb\t2\t\nq\ta\t3\t\n",
     ],
 )

@@ -130,11 +130,14 @@ def _read_rows(path: Path, *layouts: str) -> Iterator[tuple[int, dict[str, str]]
 
 def _header_places(cells: list[str], wanted: list[str]) -> dict[str, int]:
     """Empty unless the cells name the query, the document and a number."""
+    names = [column_name(cell) for cell in cells]
+    # The last match wins. Beside "qid", "query" is the text; beside "docno", "docid" is internal.
+    weakest_first = sorted(names, key=lambda name: (name.endswith("no"), name.endswith("id")))
     places = {
-        column: place
+        column: names.index(name)
         for column in wanted
-        for place, cell in enumerate(cells)
-        if re.fullmatch(_COLUMN_NAMES[column], column_name(cell))
+        for name in weakest_first
+        if re.fullmatch(_COLUMN_NAMES[column], name)
     }
     return places if places.keys() > {"query", "document"} else {}
 
