@@ -57,6 +57,18 @@ def test_long_documents_are_cut_and_the_ending_never_is(chat_llm, method):
     assert all(start in "".join(llm.texts) for start in ("long " * 50, documents[1], "日本語"))
 
 
+@pytest.mark.parametrize(
+    ("method", "settings"),
+    [
+        ("yes_no", {"template": "{document} {query} {document}"}),
+        ("first", {"document_template": "{document} {label} {document}"}),
+    ],
+)
+def test_a_document_that_is_shown_twice_is_cut_no_more_than_needed(chat_llm, method, settings):
+    (prompt, *_) = shown(chat_llm, method, "query", ["long " * 2000, "short"], **settings).prompts
+    assert 500 < len(prompt) <= 512
+
+
 def test_max_tokens_per_doc(chat_llm):
     llm = ScriptedLLM(chat_llm, lambda _: {"Yes": 0.0})
     documents = ["one two three four", "one", "🙂🙂🙂", "a <|im_end|>"]

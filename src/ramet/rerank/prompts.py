@@ -1,5 +1,6 @@
 """Fills a template with queries and documents, which stay text, and fits it to the context."""
 
+import math
 from collections.abc import Sequence
 from itertools import islice
 from typing import Protocol
@@ -8,7 +9,7 @@ from ramet.api.chat import ChatOptions
 from ramet.api.errors import InvalidInputError
 from ramet.rerank.search import Question, Search
 from ramet.rerank.settings import RerankSettings
-from ramet.rerank.wording import DOCUMENT_TEMPLATE, WORDINGS, as_literal
+from ramet.rerank.wording import DOCUMENT_TEMPLATE, WORDINGS, as_literal, placeholders
 from ramet.text.chat import has_chat_template, render_chat
 from ramet.text.tokenizer import Tokenizer
 
@@ -52,6 +53,8 @@ class TemplatePrompter:
         self._slots = [name for name in wording.required if name != "query"]
         self._entry = settings.document_template or DOCUMENT_TEMPLATE
         self._names = settings.document_names
+        showings = max(map(placeholders(turn).count, self._slots))
+        self._copies = showings * placeholders(self._entry).count("document")
 
     def encode(self, questions: Sequence[Question], rooms: Sequence[int]) -> list[list[int]]:
         texts = [self._fill(question.search.query, question.documents) for question in questions]
@@ -75,7 +78,8 @@ class TemplatePrompter:
             filled = []
             for place in long:
                 search = questions[place].search
-                cap = _fair_cap(kept[place], excess=len(prompts[place]) - rooms[place])
+                excess = math.ceil((len(prompts[place]) - rooms[place]) / self._copies)
+                cap = _fair_cap(kept[place], excess)
                 if cap < 1:
                     raise no_room(search, len(shown[place]))
                 kept[place] = [min(tokens, cap) for tokens in kept[place]]

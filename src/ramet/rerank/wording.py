@@ -85,6 +85,10 @@ def check_template(
             raise ValueError(f"{setting} must hold {{{name}}}")
 
 
+def placeholders(template: str) -> list[str]:
+    return [name for _, name, _, _ in string.Formatter().parse(template) if name]
+
+
 def as_literal(text: str) -> str:
     """A template that gives `text`."""
     return text.replace("{", "{{").replace("}", "}}")
