@@ -93,6 +93,17 @@ def test_query_likelihood(chat_llm, direct, chat_tokenizer, chat_reference, chat
     assert_matches(reranker.rank(QUERY, DOCUMENTS), means, np.exp(means))
 
 
+@pytest.mark.parametrize(("end", "reply"), [(":", f" {QUERY}"), (":\n", QUERY)])
+def test_the_query_gets_a_space_only_where_the_template_ends_without_one(
+    chat_llm, chat_tokenizer, chat_reference, end, reply
+):
+    settings = {"template": "{document} Question" + end, "use_chat_template": False}
+    (hit,) = Reranker(chat_llm, "query_likelihood", **settings).rank(QUERY, ["Air."])
+    prompt, reply = map(chat_tokenizer.encode, (f"Air. Question{end}", reply))
+    expected = chat_reference.output_logprobs(prompt, reply).mean()
+    assert hit.score == pytest.approx(expected, abs=1e-3)
+
+
 def test_pairwise(chat_llm, direct):
     odds = np.zeros((4, 4))
     for a, b in itertools.permutations(range(4), 2):

@@ -84,7 +84,7 @@ class LikelihoodJudge:
 
     def _as_reply(self, query: str) -> list[int]:
         """Tokenised after the prompt's ending, since SentencePiece starts a text with a space."""
-        tokenizer, ending = self.intake.tokenizer, self.prompter.ending or "."
+        tokenizer, ending = self.intake.tokenizer, self.prompter.ending
         reply = ("" if ending[-1].isspace() else " ") + tokenizer.escape(query)
         before, whole, alone = tokenizer.encode_escaped([ending, ending + reply, reply])
         return whole[len(before) :] if whole[: len(before)] == before else alone

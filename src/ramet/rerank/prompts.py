@@ -43,9 +43,10 @@ class TemplatePrompter:
             ending = "" if settings.template else wording.cue
         reply_start = settings.reply_start
         self.reply_start = wording.reply_start if reply_start is None else reply_start
-        self.ending = ending + self.reply_start
+        ending += self.reply_start
         turn = settings.template or wording.template
-        self._template = as_literal(opening) + turn + as_literal(self.ending)
+        self._template = as_literal(opening) + turn + as_literal(ending)
+        self.ending = ending or turn[-1]  # What the reply follows.
         self._constants = {
             "instruction": tokenizer.escape(settings.instruction or wording.instruction),
             "max_rating": str(settings.max_rating),
