@@ -132,3 +132,8 @@ def test_a_failed_write_leaves_the_old_run(tmp_path):
         write_run(path, {"q": FullDisk()}, "new")
     assert gzip.decompress(path.read_bytes()) == b"q Q0 b 1 0.5 old\n"
     assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_gzipped_run_unpacks_under_its_own_name(tmp_path):
+    write_run(path := tmp_path / "new.run.gz", {"q": {"b": 0.5}}, "tag")
+    assert path.read_bytes()[10:].startswith(b"new.run\0")  # The name follows a 10-byte header.

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 
@@ -91,20 +92,19 @@ def check_output(path: Path, inputs: Iterable[Path]) -> None:
 def write_run(path: Path, run: Mapping[str, Scored], tag: str) -> None:
     """The file is replaced whole or not at all."""
     target = path.resolve()
-    partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
     opener = gzip.open if path.suffix.lower() == ".gz" else open
     try:
-        with opener(partial, "wt", encoding="utf-8", newline="\n") as file:
-            for query, scored in run.items():
-                for rank, (document, score) in enumerate(scored.items(), 1):
-                    file.write(f"{query} Q0 {document} {rank} {score:.9g} {tag}\n")
-        with partial.open("rb+") as written:
-            os.fsync(written.fileno())
-        partial.replace(target)
+        with TemporaryDirectory(prefix=".partial-", dir=target.parent) as folder:
+            partial = Path(folder, path.name)  # gzip records the name.
+            with opener(partial, "wt", encoding="utf-8", newline="\n") as file:
+                for query, scored in run.items():
+                    for rank, (document, score) in enumerate(scored.items(), 1):
+                        file.write(f"{query} Q0 {document} {rank} {score:.9g} {tag}\n")
+            with partial.open("rb+") as written:
+                os.fsync(written.fileno())
+            partial.replace(target)
     except OSError as error:
         raise RametError(f"cannot write {path}: {error.strerror}") from None
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def _read_rows(path: Path, *layouts: str) -> Iterator[tuple[int, dict[str, str]]]:
