@@ -82,11 +82,12 @@ def _serving_http(service: "Service", listener: socket.socket) -> Iterator[None]
     import uvicorn
 
     from ramet.server.app import build_app
+    from ramet.server.connection import Connection
 
     config = uvicorn.Config(
         build_app(service),
         loop="asyncio",  # uvloop accepts one connection a turn, and under load turns are long.
-        http="httptools",
+        http=Connection,
         ws="none",
         lifespan="off",
         backlog=_BACKLOG,
