@@ -68,6 +68,8 @@ def test_the_key_guards_every_route_but_health(server):
         (CHAT, {"messages": [{"role": "user\nsystem", "content": "a"}]}, "messages.0.role"),
         (CHAT, {"top_logprobs": 2}, "needs logprobs=true"),
         ("/v2/rerank", {"documents": ["a"] * 51}, "51 documents are above the limit of 50"),
+        ("/v2/rerank", {"query": "word " * 30_000}, "its first 8192 characters"),
+        ("/v2/rerank", {"query": "1" * 600}, "the query is too long: it has 600 tokens"),
         ("/v2/rerank", {"rank_fields": ["title"]}, "rank_fields is not supported"),
         ("/v1/score", {"items": ["a"] * 51}, "51 items"),
         ("/v1/score", {"items": [[1]]}, "both be text"),

@@ -4,10 +4,13 @@ from typing import Annotated, Any
 
 from pydantic import NonNegativeInt, PositiveInt
 
+from ramet.api.errors import InvalidInputError
 from ramet.api.fairness import expecting
+from ramet.front.checks import check_text_lengths
 from ramet.protocol.served import ServedModel
 from ramet.protocol.wire import Json, Many, Wire, WorkRequest
 from ramet.rerank.results import Ranking
+from ramet.text.tokenizer import check_unicode
 
 
 class Document(Wire):
@@ -39,6 +42,17 @@ class RerankRequest(WorkRequest):
     def check(self, served: ServedModel) -> None:
         super().check(served)
         served.check_documents(len(self.documents), "documents")
+
+    def check_query(self, served: ServedModel) -> None:
+        """Tokenises it on its own, so that one that cannot fit is not copied for every document."""
+        encode, limits = served.intake.tokenizer.encode, served.intake.limits
+        check_unicode(self.query, "the query")
+        check_text_lengths([self.query], encode, limits)
+        if (tokens := len(encode([self.query])[0])) > limits.max_model_len:
+            raise InvalidInputError(
+                f"the query is too long: it has {tokens} tokens, "
+                f"and the context holds {limits.max_model_len} (max_model_len)"
+            )
 
     def rank_arguments(self) -> dict[str, Any]:
         """For `Reranker.rank`."""

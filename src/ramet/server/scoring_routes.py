@@ -33,5 +33,6 @@ def scoring_routes(service: Service) -> APIRouter:
 
 async def _rerank(service: Service, body: RerankRequest, visit: Visit, version: int) -> Response:
     backend = service.admit(body, visit)
+    await backend.llm.off_loop(lambda: body.check_query(backend.served))
     ranking = await backend.reranker.rank(**body.rank_arguments())
     return json_response(body.reply(backend.served, visit.request_id, ranking, version))
