@@ -66,3 +66,19 @@ def test_score_gives_label_probabilities(server, llm):
     np.testing.assert_allclose(shares, expected / expected.sum(1, keepdims=True), rtol=1e-3)
     swapped = scores(query=items[0], items=QUERY, item_first=True)
     np.testing.assert_allclose(swapped, expected[:1], rtol=1e-3)
+
+
+@pytest.mark.parametrize("path", ["/v2/rerank", "/v1/score", "/v1/chat/completions"])
+def test_a_salt_keeps_cached_prefixes_apart(server, path):
+    body = {
+        "/v2/rerank": {"query": QUERY, "documents": DOCUMENTS[:1]},
+        "/v1/score": {"query": QUERY, "items": DOCUMENTS[:1], "label_token_ids": [1]},
+        "/v1/chat/completions": {"messages": [{"role": "user", "content": QUERY}], "max_tokens": 1},
+    }[path]
+
+    def hits(salt):
+        before = server.metrics()["prefix_cache_hits_total"]
+        server.post(path, **body, cache_salt=path + salt).raise_for_status()
+        return server.metrics()["prefix_cache_hits_total"] > before
+
+    assert list(map(hits, "aab")) == [False, True, False]
