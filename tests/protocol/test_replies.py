@@ -5,13 +5,15 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from ramet.api.errors import InvalidInputError
 from ramet.api.messages import EngineLimits, Finish, Scores, StepOutput, Tokens
 from ramet.front.collector import Collector
 from ramet.front.intake import Intake
 from ramet.protocol.chat import ChatRequest
 from ramet.protocol.completions import CompletionRequest
-from ramet.protocol.limits import RequestLimits
+from ramet.protocol.limits import MAX_TOKENIZE_CHARACTERS, RequestLimits
 from ramet.protocol.served import ServedModel
+from ramet.protocol.tokens import TokenizeRequest
 
 
 @pytest.fixture(scope="module")
@@ -80,3 +82,11 @@ def test_several_calls(served, parallel, finish, names, reason):
     assert [call["function"]["name"] for call in calls] == names
     assert len({call["id"] for call in calls}) == len(names)
     assert (choice["message"]["content"], choice["finish_reason"]) == (None, reason)
+
+
+def test_tokenize_takes_more_than_the_context_but_has_a_limit(served):
+    assert TokenizeRequest(prompt="1" * 10_000).answer(served)["count"] == 10_000
+    long = "1" * (MAX_TOKENIZE_CHARACTERS + 1)
+    for body in ({"prompt": long}, {"messages": [{"role": "user", "content": long}]}):
+        with pytest.raises(InvalidInputError, match="characters are above the limit"):
+            TokenizeRequest(**body).answer(served)

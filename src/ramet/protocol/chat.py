@@ -2,14 +2,14 @@
 
 import uuid
 from collections import defaultdict
-from typing import Annotated, Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import NonNegativeInt, PositiveInt, model_validator
 
 from ramet.api.results import CompletionDelta, CompletionOutput, RequestOutput
 from ramet.front.generation import GenerationJob
 from ramet.front.model_defaults import fill_unset
-from ramet.protocol.conversation import Message, TemplateFields
+from ramet.protocol.conversation import Messages, TemplateFields
 from ramet.protocol.generation import GenerationRequest, Reply
 from ramet.protocol.logprobs import chat_logprobs
 from ramet.protocol.served import ServedModel
@@ -18,7 +18,7 @@ from ramet.protocol.wire import Json, Many
 
 
 class ChatRequest(GenerationRequest, TemplateFields):
-    messages: Annotated[Many[Message], Field(min_length=1)]
+    messages: Messages
     max_completion_tokens: PositiveInt | None = None
     max_tokens: PositiveInt | None = None
     """The older name of `max_completion_tokens`, which wins."""
@@ -31,7 +31,7 @@ class ChatRequest(GenerationRequest, TemplateFields):
     modalities: Many[Literal["text"]] | None = None
 
     # OpenAI's bookkeeping, which cannot change a result.
-    metadata: dict[str, str] | None = None
+    metadata: dict[str, Any] | None = None
     store: bool = False
     service_tier: str | None = None
     safety_identifier: str | None = None

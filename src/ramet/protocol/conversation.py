@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field, JsonValue
 from ramet.api.chat import ChatOptions
 from ramet.api.errors import InvalidInputError
 from ramet.api.fairness import expecting
+from ramet.protocol.limits import MAX_MESSAGES
 from ramet.protocol.served import ServedModel
 from ramet.protocol.wire import Json, Many, Wire
 
@@ -20,6 +21,18 @@ def _as_object(arguments: Any) -> Any:
         raise ValueError("must be a JSON object") from None
 
 
+def _all_finite(given: Any) -> Any:
+    """pydantic would report each of millions of infinite numbers."""
+    try:
+        json.dumps(given, allow_nan=False)
+    except (ValueError, RecursionError):
+        raise ValueError("must have finite numbers, and a moderate depth") from None
+    return given
+
+
+_Object = Annotated[dict[str, JsonValue], BeforeValidator(_all_finite)]
+
+
 class TextPart(Wire):
     type: Literal["text"]
     text: str
@@ -27,10 +40,8 @@ class TextPart(Wire):
 
 class CalledFunction(Wire):
     name: str
-    arguments: Annotated[
-        dict[str, JsonValue], BeforeValidator(_as_object, json_schema_input_type=str)
-    ]
-    parsed_arguments: JsonValue = Field(default=None, exclude=True)  # Added by OpenAI's client.
+    arguments: Annotated[_Object, BeforeValidator(_as_object, json_schema_input_type=str)]
+    parsed_arguments: Any = Field(default=None, exclude=True)  # Added by OpenAI's client.
 
 
 class ToolCall(Wire):
@@ -65,10 +76,13 @@ class Message(Wire):
         return message
 
 
+Messages = Annotated[Many[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
+
+
 class Function(Wire):
     name: Annotated[str, Field(min_length=1)]
     description: str | None = None
-    parameters: dict[str, JsonValue] | None = None
+    parameters: _Object | None = None
     strict: Annotated[
         Literal[False] | None, expecting("false: arguments are not held to their schema")
     ] = None
@@ -88,7 +102,7 @@ class TemplateFields(Wire):
     ] = "auto"
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
-    chat_template_kwargs: dict[str, JsonValue] | None = None
+    chat_template_kwargs: _Object | None = None
     """More variables for the template, such as `enable_thinking`."""
 
     @property

@@ -1,9 +1,18 @@
 """The bases of request bodies."""
 
 from abc import abstractmethod
+from itertools import islice
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    StrictInt,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    model_validator,
+)
 
 from ramet.protocol.served import ServedModel
 
@@ -11,6 +20,19 @@ Json = dict[str, Any]
 Item = TypeVar("Item")
 Many = Annotated[list[Item], Field(fail_fast=True)]  # However many items are bad, one error.
 TokenIds = Many[StrictInt]
+
+_MOST_FIELDS = 256  # Each unknown one would be an error of its own.
+
+
+def _in_parts(given: Any, parse: ValidatorFunctionWrapHandler) -> Any:
+    if isinstance(given, dict) and len(given) > _MOST_FIELDS:
+        entries = iter(given.items())
+        while part := dict(islice(entries, _MOST_FIELDS)):
+            parse(part)
+    return parse(given)
+
+
+FAIL_EARLY = WrapValidator(_in_parts)  # For a mapping, as `Many` is for a list.
 
 
 class Wire(BaseModel):
@@ -23,6 +45,8 @@ class Wire(BaseModel):
     def _drop_nulls(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             raise ValueError("must be a JSON object")
+        if len(given) > _MOST_FIELDS:
+            raise ValueError(f"an object has {len(given)} fields, most of which are not supported")
         return {name: value for name, value in given.items() if value is not None}
 
 

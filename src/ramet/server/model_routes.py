@@ -1,5 +1,8 @@
 """The model's names and its tokenizer."""
 
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+
 from fastapi import APIRouter, Response
 
 from ramet.protocol.tokens import DetokenizeRequest, TokenizeRequest
@@ -7,9 +10,13 @@ from ramet.protocol.wire import Json
 from ramet.server.responses import json_response
 from ramet.server.service import Service
 
+_TOKENIZING_THREADS = 2  # A long text takes hundreds of megabytes in each.
+
 
 def model_routes(service: Service) -> APIRouter:
     router = APIRouter()
+    # Not the engine's intake threads, so that a long text holds up no prompt.
+    threads = ThreadPoolExecutor(_TOKENIZING_THREADS, "ramet-tokenize")
 
     def card(name: str) -> Json:
         return {
@@ -20,9 +27,9 @@ def model_routes(service: Service) -> APIRouter:
             "max_model_len": service.backend.llm.limits.max_model_len,
         }
 
-    def answer(body: TokenizeRequest | DetokenizeRequest) -> Response:
-        body.check(service.backend.served)
-        return json_response(body.answer(service.backend.served))
+    async def answer(body: TokenizeRequest | DetokenizeRequest) -> Response:
+        body.check(served := service.backend.served)
+        return await asyncio.wrap_future(threads.submit(lambda: json_response(body.answer(served))))
 
     @router.get("/v1/models")
     async def list_models() -> Response:
@@ -33,13 +40,12 @@ def model_routes(service: Service) -> APIRouter:
         service.backend.served.check_name(name)
         return json_response(card(name or service.backend.served.name))
 
-    # FastAPI runs these in threads of its own, so a long text holds up no prompt.
     @router.post("/tokenize")
-    def tokenize(body: TokenizeRequest) -> Response:
-        return answer(body)
+    async def tokenize(body: TokenizeRequest) -> Response:
+        return await answer(body)
 
     @router.post("/detokenize")
-    def detokenize(body: DetokenizeRequest) -> Response:
-        return answer(body)
+    async def detokenize(body: DetokenizeRequest) -> Response:
+        return await answer(body)
 
     return router

@@ -1,0 +1,26 @@
+"""What a large body costs to refuse must not be many times its size."""
+
+import pytest
+from pydantic import ValidationError
+
+from ramet.protocol.chat import ChatRequest
+from ramet.protocol.limits import MAX_MESSAGES
+
+HELLO = [{"role": "user", "content": "Hello"}]
+NAMES = [f"x{number}" for number in range(1000)]
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        dict.fromkeys(NAMES, 1),
+        {"messages": HELLO * (MAX_MESSAGES + 1)},
+        {"metadata": dict.fromkeys(NAMES, 1), "n": 0},
+        {"chat_template_kwargs": {"a": [float("inf")] * 1000}},
+    ],
+    ids=lambda changes: next(iter(changes)),
+)
+def test_many_faults_are_one_error(changes):
+    with pytest.raises(ValidationError) as raised:
+        ChatRequest.model_validate({"messages": HELLO} | changes)
+    assert raised.value.error_count() == 1
