@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 # A body with many random fields is nearly always refused, and would never reach the engine. So
-# every other one is a valid body with two of those fields.
+# every other one is a valid body with one or two of those fields, other than `model`.
 HOOKS = """
 import itertools, random
 import schemathesis
@@ -13,6 +13,7 @@ import schemathesis
 VALID = {
     "/v1/completions": {"prompt": "a"},
     "/v1/chat/completions": {"messages": [{"role": "user", "content": "a"}], "max_tokens": 2},
+    "/inference/v1/generate": {"token_ids": [1], "sampling_params": {"max_tokens": 2}},
     "/v2/rerank": {"query": "a", "documents": ["b"]},
     "/v1/score": {"items": ["a"], "label_token_ids": [1]},
     "/tokenize": {"messages": [{"role": "user", "content": "a"}]},
@@ -22,9 +23,12 @@ turns, rng = itertools.cycle([True, False]), random.Random(0)
 @schemathesis.hook
 def before_call(context, case, **kwargs):
     if case.path in VALID and isinstance(case.body, dict) and next(turns):
-        kept = rng.sample(list(case.body.items()), min(2, len(case.body)))
+        fields = [field for field in case.body.items() if field[0] != "model"]
+        kept = rng.sample(fields, min(rng.randint(1, 2), len(fields)))
         case.body = VALID[case.path] | dict(kept)
 """
+# These would stop the engine for the other routes, or have it connect to made-up hosts.
+TRAINER_ROUTES = "^/(pause|sleep|init_weight_transfer_engine|start_weight_update|update_weights)$"
 
 
 def test_no_request_gets_a_server_error(server, tmp_path):
@@ -38,7 +42,7 @@ def test_no_request_gets_a_server_error(server, tmp_path):
             *("--header", f"Authorization: Bearer {server.key}", "--checks", "not_a_server_error"),
             *("--phases", "coverage,fuzzing" if examples else "fuzzing", "--seed", "0"),
             *("--max-examples", examples or "20", "--suppress-health-check", "all"),
-            *("--request-timeout", "120"),
+            *("--request-timeout", "120", "--exclude-path-regex", TRAINER_ROUTES),
         ],
         cwd=tmp_path,
         env=os.environ | {"SCHEMATHESIS_HOOKS": "hooks", "PYTHONPATH": str(tmp_path)},

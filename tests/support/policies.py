@@ -4,7 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import tokenizers
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from ramet import SamplingParams
@@ -33,7 +35,18 @@ def save_policies(name, folder):
     shape = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
     old, new = (save_tiny_model(name, folder / part, **shape) for part in ("old", "new"))
     save_file(trained(load_file(old / "model.safetensors")), new / "model.safetensors")
+    for part in (old, new):
+        byte_tokenizer().save_pretrained(part)
     return Policies(old, new)
+
+
+def byte_tokenizer():
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    model = tokenizers.models.BPE({letter: i for i, letter in enumerate(alphabet)}, [])
+    tokenizer = tokenizers.Tokenizer(model)
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer)
 
 
 def trained(weights):
@@ -43,6 +56,20 @@ def trained(weights):
         key: 0.8 * weight + 0.05 * torch.randn(weight.shape, generator=generator)
         for key, weight in sorted(weights.items())
     }
+
+
+def run_with_interlude(llm, prompts, params, interlude, after_steps=4):
+    """Generates, and calls `interlude` between two of the steps."""
+    job = llm.intake.generate(prompts, params)
+
+    def turns():
+        yield [job]
+        yield from [[]] * (after_steps - 1)
+        interlude()
+
+    feed = turns()
+    llm.run(lambda idle: next(feed, None))
+    return job.result()
 
 
 def samples(results):

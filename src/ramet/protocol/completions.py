@@ -6,11 +6,14 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, model_validator
 
+from ramet.api.errors import InvalidInputError
 from ramet.api.fairness import expecting
 from ramet.api.results import CompletionDelta, CompletionOutput, RequestOutput
 from ramet.front.generation import GenerationJob
 from ramet.protocol.generation import GenerationRequest, Reply
-from ramet.protocol.logprobs import TextOffsets, completion_logprobs
+from ramet.protocol.limits import MAX_ECHO_REPEATS
+from ramet.protocol.logprobs import TextOffsets, TokenIdNames, completion_logprobs
+from ramet.protocol.rollouts import token_fields
 from ramet.protocol.served import ServedModel
 from ramet.protocol.wire import Json, Many, TokenIds
 
@@ -34,6 +37,12 @@ class CompletionRequest(GenerationRequest):
 
     echo: bool = False
     """Begin each choice with its prompt, and with the prompt's `logprobs`."""
+
+    return_token_ids: bool = False
+    """Give each choice `prompt_token_ids`, `token_ids` and `weight_versions`."""
+
+    return_tokens_as_token_ids: bool = False
+    """Name tokens in `logprobs` like `token_id:7`."""
 
     best_of: int | None = None
     """Only if equal to `n`."""
@@ -60,7 +69,18 @@ class CompletionRequest(GenerationRequest):
             prompt_logprobs=self.logprobs if self.echo else None,
         )
         job = served.intake.generate(self.prompt, params, self.priority, self.cache_salt, stream)
+        if self.echo:
+            self._check_repeats(job)
         return CompletionReply(self, served, request_id, job)
+
+    def _check_repeats(self, job: GenerationJob) -> None:
+        """A prompt runs once, but each of its choices repeats it."""
+        tokens = sum(len(request.prompt) for request in job.requests if request.sample_index)
+        if (repeats := tokens * (1 + (self.logprobs or 0))) > MAX_ECHO_REPEATS:
+            raise InvalidInputError(
+                f"echo with n={self.n} would repeat {repeats} tokens and alternatives, "
+                f"above the limit of {MAX_ECHO_REPEATS}: lower n or logprobs"
+            )
 
 
 class CompletionReply(Reply):
@@ -72,6 +92,8 @@ class CompletionReply(Reply):
     ) -> None:
         super().__init__(request, served, request_id, job)
         self._served = served
+        names, self._with_ids = served.token_names, request.return_token_ids
+        self._names = TokenIdNames(names.bytes) if request.return_tokens_as_token_ids else names
         self._n, self._echo, self._scores_only = request.n, request.echo, request.max_tokens == 0
         params = job.requests[0].params
         assert params is not None
@@ -81,6 +103,8 @@ class CompletionReply(Reply):
         self._early: defaultdict[int, list[CompletionDelta]] = defaultdict(list)  # By prompt.
 
     def _stream_choices(self, delta: CompletionDelta) -> list[Json]:
+        if not (delta.token_ids or delta.finish_reason):  # Preempted, maybe with its prompt unread.
+            return []
         prompt, sample = divmod(delta.index, self._n)
         deltas = [delta]
         if self._echo and prompt not in self._scored:
@@ -99,14 +123,14 @@ class CompletionReply(Reply):
         if self._scores_only:  # The engine made one token, as it must.
             output = _without_tokens(output)
         echoed, echoed_logprobs = "", None
-        if index not in self._offsets:
+        if begins := index not in self._offsets:
             if self._echo:
                 echoed, echoed_logprobs = self._echoed(index, result)
             self._offsets[index] = TextOffsets(self._text_bytes, len(echoed))
         logprobs = None
         if output.token_logprobs is not None:
             logprobs = completion_logprobs(
-                self._served.token_names,
+                self._names,
                 output.token_ids,
                 output.token_logprobs,
                 output.top_logprobs,
@@ -115,20 +139,24 @@ class CompletionReply(Reply):
             )
             if echoed_logprobs is not None:
                 logprobs = {name: echoed_logprobs[name] + logprobs[name] for name in logprobs}
-        return {
+        choice = {
             "index": index,
             "text": echoed + output.text,
             "logprobs": logprobs,
             "finish_reason": output.finish_reason,
             "stop_reason": output.stop_reason,
         }
+        if self._with_ids:
+            prompt = self.job.requests[index].prompt.tolist() if begins else None
+            choice |= {"prompt_token_ids": prompt, **token_fields(output)}
+        return choice
 
     def _echoed(self, index: int, result: RequestOutput) -> tuple[str, dict[str, list[Any]] | None]:
         token_ids = self.job.requests[index].prompt.tolist()
         text = result.prompt or self._served.decode(token_ids)
         if result.prompt_logprobs is None:
             return text, None
-        names = self._served.token_names
+        names = self._names
         spelled = TextOffsets(names.bytes)
         logprobs = completion_logprobs(
             names, token_ids, result.prompt_logprobs, result.prompt_top_logprobs, spelled, text
@@ -148,4 +176,5 @@ def _without_tokens(output: CompletionOutput) -> CompletionOutput:
         top_logprobs=None,
         finish_reason="length",
         stop_reason=None,
+        weight_versions=[],
     )

@@ -5,19 +5,19 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, create_model, model_validator
+from pydantic import AfterValidator, Field, NonNegativeInt, create_model, model_validator
 
-from ramet.api.errors import InvalidInputError
 from ramet.api.fairness import expecting
 from ramet.api.results import CompletionDelta, CompletionOutput, RequestOutput
 from ramet.api.sampling import SamplingParams
 from ramet.front.generation import GenerationJob
 from ramet.protocol.limits import MAX_STOP_CHARACTERS, MAX_STOP_TOKENS, MAX_STOPS
 from ramet.protocol.served import ServedModel
-from ramet.protocol.wire import Json, TokenIds, Wire, WorkRequest
+from ramet.protocol.wire import FAIL_EARLY, Json, Many, TokenIds, Wire, WorkRequest
 
 # The other sampling parameters have the same names, types and meanings on the wire.
-_DIFFERENT = {"n", "stop", "stop_token_ids", "max_tokens", "logprobs", "prompt_logprobs"}
+_LIMITED = {"n", "stop", "stop_token_ids", "allowed_token_ids", "logit_bias"}
+_DIFFERENT = {*_LIMITED, "max_tokens", "logprobs", "prompt_logprobs"}
 _SAME: dict[str, Any] = {
     name: (field.annotation, field)
     for name, field in SamplingParams.model_fields.items()
@@ -29,6 +29,7 @@ else:
     _SamplingFields = create_model("_SamplingFields", __base__=WorkRequest, **_SAME)
 
 _Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARACTERS)]
+_DISTINCT = AfterValidator(lambda ids: [*dict.fromkeys(ids)])  # The engine reads them by sample.
 
 
 class StreamOptions(Wire):
@@ -54,6 +55,12 @@ class GenerationRequest(_SamplingFields):
     stop_token_ids: Annotated[TokenIds, Field(max_length=MAX_STOP_TOKENS)] = Field(
         default_factory=list
     )
+    allowed_token_ids: Annotated[Many[NonNegativeInt], Field(min_length=1), _DISTINCT] | None = None
+    """The only tokens that may be generated."""
+
+    logit_bias: Annotated[dict[NonNegativeInt, float], FAIL_EARLY] | None = None
+    """Added to the logits of these token ids."""
+
     stream: bool = False
     stream_options: StreamOptions | None = None
     response_format: ResponseFormat | None = None
@@ -66,8 +73,7 @@ class GenerationRequest(_SamplingFields):
 
     def check(self, served: ServedModel) -> None:
         super().check(served)
-        if self.n > (most := served.limits.max_n):
-            raise InvalidInputError(f"n={self.n} is above the limit of {most} (max_n)")
+        served.check_samples(self.n)
 
     @abstractmethod
     def prepare(self, served: ServedModel, request_id: str, stream: bool) -> "Reply":
@@ -75,7 +81,7 @@ class GenerationRequest(_SamplingFields):
 
     def _sampling_params(self, **own: Any) -> SamplingParams:
         """Fields that the request leaves out, and those of `own` that are None, stay unset."""
-        names = self.model_fields_set & {*_SAME, "n", "stop", "stop_token_ids"}
+        names = self.model_fields_set & {*_SAME, *_LIMITED}
         given = {name: getattr(self, name) for name in names}
         return SamplingParams(**given, **{k: v for k, v in own.items() if v is not None})
 

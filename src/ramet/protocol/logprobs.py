@@ -1,12 +1,16 @@
 """Log-probabilities in the two shapes that OpenAI has for them."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any
 
 from ramet.api.results import CompletionOutput, TopLogprobs
 from ramet.text.detokenizer import TokenBytes
+
+
+def name_by_id(token_id: int) -> str:
+    return f"token_id:{token_id}"
 
 
 class TokenNames(dict[int, str]):
@@ -18,11 +22,16 @@ class TokenNames(dict[int, str]):
     def __missing__(self, token_id: int) -> str:
         spelled = self.bytes[token_id]
         try:
-            name = spelled.decode() or f"token_id:{token_id}"
+            name = spelled.decode() or name_by_id(token_id)
         except UnicodeDecodeError:
             name = "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelled)
         self[token_id] = name
         return name
+
+
+class TokenIdNames(TokenNames):
+    def __missing__(self, token_id: int) -> str:
+        return name_by_id(token_id)
 
 
 class TextOffsets:
@@ -71,14 +80,20 @@ def completion_logprobs(
 
 
 def chat_logprobs(names: TokenNames, output: CompletionOutput) -> dict[str, Any] | None:
-    if output.token_logprobs is None:
-        return None
-
     def entry(token_id: int, logprob: float) -> dict[str, Any]:
         return {"token": names[token_id], "logprob": logprob, "bytes": [*names.bytes[token_id]]}
 
+    found = logprob_content(output, entry)
+    return found and found | {"refusal": None}
+
+
+def logprob_content(
+    output: CompletionOutput, entry: Callable[[int, float], dict[str, Any]]
+) -> dict[str, Any] | None:
+    if output.token_logprobs is None:
+        return None
     content = list(map(entry, output.token_ids, output.token_logprobs))
     for position, chosen in enumerate(content):
         likeliest = output.top_logprobs[position] if output.top_logprobs else {}
         chosen["top_logprobs"] = list(map(entry, likeliest, likeliest.values()))
-    return {"content": content, "refusal": None}
+    return {"content": content}

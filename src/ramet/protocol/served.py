@@ -35,6 +35,10 @@ class ServedModel:
             message = f"the model {name!r:.200} is not served here: ask for {self.name!r}"
             raise ApiError(404, message, param="model", code="model_not_found")
 
+    def check_samples(self, n: int) -> None:
+        if n > (most := self.limits.max_n):
+            raise InvalidInputError(f"n={n} is above the limit of {most} (max_n)")
+
     def check_documents(self, count: int, noun: str) -> None:
         if count > (most := self.limits.max_documents):
             raise InvalidInputError(f"{count} {noun} are above the limit of {most} (max_documents)")

@@ -10,8 +10,10 @@ from ramet.server.generation_routes import generation_routes
 from ramet.server.model_routes import model_routes
 from ramet.server.operator_routes import control_routes, status_routes
 from ramet.server.responses import error_response
+from ramet.server.rollout_routes import rollout_routes
 from ramet.server.scoring_routes import scoring_routes
 from ramet.server.service import Service
+from ramet.server.trainer_routes import trainer_routes
 
 
 def build_app(service: Service) -> FastAPI:
@@ -25,10 +27,11 @@ def build_app(service: Service) -> FastAPI:
         exception_handlers={RequestValidationError: _bad_body, HTTPException: _no_route},
     )
     app.add_middleware(Gate, service=service)
-    for routes in (generation_routes, scoring_routes, model_routes, status_routes):
+    for routes in (generation_routes, rollout_routes, scoring_routes, model_routes, status_routes):
         app.include_router(routes(service))
     if service.options.enable_control:
         app.include_router(control_routes(service))
+        app.include_router(trainer_routes(service))
     return app
 
 
