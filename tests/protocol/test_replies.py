@@ -90,3 +90,22 @@ def test_tokenize_takes_more_than_the_context_but_has_a_limit(served):
     for body in ({"prompt": long}, {"messages": [{"role": "user", "content": long}]}):
         with pytest.raises(InvalidInputError, match="characters are above the limit"):
             TokenizeRequest(**body).answer(served)
+
+
+def test_an_echo_waits_for_a_prompt_that_was_preempted_halfway(served):
+    request = CompletionRequest(prompt=[300, 301, 302], echo=True, logprobs=0, stream=True)
+    reply, collector = begin(request, served)
+    score, chunks = np.array([-3.0], np.float32), []
+    for token_ids in (np.array([], int), [400]):
+        collector.receive(StepOutput(Scores(np.array([0]), np.array([1]), score, score, None)))
+        collector.receive(step(0, token_ids))
+        chunks += reply.chunks(reply.job.take_deltas())
+    (chunk,) = chunks
+    assert chunk["choices"][0]["logprobs"]["token_logprobs"] == [None, -3, -3, -1]
+
+
+def test_only_the_repeats_of_an_echo_are_limited(served):
+    asked = {"echo": True, "logprobs": 20}
+    begin(CompletionRequest(prompt=[[300] * 500] * 128, **asked), served)
+    with pytest.raises(InvalidInputError, match="lower n or logprobs"):
+        begin(CompletionRequest(prompt=[300] * 500, n=128, **asked), served)
