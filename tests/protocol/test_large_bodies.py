@@ -24,3 +24,18 @@ def test_many_faults_are_one_error(changes):
     with pytest.raises(ValidationError) as raised:
         ChatRequest.model_validate({"messages": HELLO} | changes)
     assert raised.value.error_count() == 1
+
+
+@pytest.mark.parametrize(
+    "changes", [{"allowed_token_ids": [-1] * 10_000}, {"logit_bias": dict.fromkeys(NAMES, 1)}]
+)
+def test_token_filters_stop_at_their_first_faults(changes):
+    with pytest.raises(ValidationError) as raised:
+        ChatRequest.model_validate({"messages": HELLO} | changes)
+    assert raised.value.error_count() < len(NAMES) / 2
+
+
+def test_token_filters_keep_every_token_once():
+    biases = dict.fromkeys(map(str, range(1000)), 1)
+    request = ChatRequest(messages=HELLO, allowed_token_ids=[7, 5] * 1000, logit_bias=biases)
+    assert (request.allowed_token_ids, [*request.logit_bias]) == ([7, 5], [*range(1000)])
