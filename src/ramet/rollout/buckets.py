@@ -36,8 +36,8 @@ def pack(weights: Iterable[tuple[str, Tensor]], bucket: Tensor) -> Iterator[list
     """
     pieces: list[Piece] = []
     used, capacity = 0, len(bucket)
-    for pair in weights:
-        name, tensor = _read_pair(pair)
+    for name, tensor in weights:
+        _check_whole(name, tensor)
         source = tensor.detach().contiguous().view(-1).view(torch.uint8)
         for start in range(0, max(len(source), 1), capacity):
             run = slice(start, min(start + capacity, len(source)))
@@ -78,16 +78,14 @@ class Unpacker:
         return weights
 
 
-def _read_pair(pair: object) -> tuple[str, Tensor]:
-    match pair:
-        case (str(name), Tensor() as tensor):
-            if type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_meta:
-                return name, tensor
-            raise InvalidInputError(
-                f"weight {name} is a {type(tensor).__name__} on {tensor.device}; "
-                "send whole tensors, such as a shard's full_tensor()"
-            )
-    raise InvalidInputError(f"weights must be pairs of a name and a tensor, not {pair!r:.60}")
+def _check_whole(name: str, tensor: Tensor) -> None:
+    if type(tensor) not in (Tensor, torch.nn.Parameter):
+        raise InvalidInputError(
+            f"weight {name!r} is a {type(tensor).__name__}, not a whole tensor; "
+            "trainer_weights(model) gathers shards"
+        )
+    if tensor.is_meta:
+        raise InvalidInputError(f"weight {name!r} is on meta, and holds no values")
 
 
 def _await_copies(bucket: Tensor) -> None:
