@@ -72,7 +72,8 @@ def play(seed):
             simulation.scheduler.end(victim, Finish.ABORT)
         if rng.random() < 0.03:
             simulation.reset_prefix_cache()
-        simulation.step()
+        drafting = not simulation.in_flight and rng.random() < 0.8
+        simulation.step(simulation.draft(rng) if drafting else None)
     simulation.drain()
 
     for index, request in enumerate(requests):
@@ -90,6 +91,8 @@ def play(seed):
     assert simulation.scheduler.stats().free_slots == slots
     return Counter(
         preemptions=stats.preemptions,
+        accepted=stats.accepted_tokens,
+        rejected=stats.draft_tokens - stats.accepted_tokens,
         cached=stats.cached_tokens,
         spans=simulation.spans_seen,
         aborts=[*simulation.finishes.values()].count(Finish.ABORT),
@@ -99,4 +102,10 @@ def play(seed):
 @pytest.mark.parametrize("first_seed", range(0, 200, 50))
 def test_any_history_gives_each_request_what_it_gets_alone(first_seed):
     seen = sum((play(seed) for seed in range(first_seed, first_seed + 50)), Counter())
-    assert min(seen[event] for event in ("preemptions", "cached", "spans", "aborts")) > 50
+    assert (
+        min(
+            seen[event]
+            for event in ("preemptions", "cached", "spans", "aborts", "accepted", "rejected")
+        )
+        > 50
+    )

@@ -4,6 +4,7 @@ A slot holds the salt and the whole prefix that was stored in it. Every query ch
 work list, that it reads each position of its own context exactly once.
 """
 
+import itertools
 import zlib
 from collections import defaultdict
 
@@ -50,13 +51,24 @@ class Simulation:
         self.scheduler.tree.reset()
         self.epoch += 1
 
-    def step(self):
-        plan = self.scheduler.plan()
+    def draft(self, rng):
+        """Random tokens for some decodes: with two in the vocabulary, half are right."""
+        rows = self.scheduler.rows
+        room = {row: rows.max_length[row] - rows.length[row] - 1 for row in rows.runnable_decodes()}
+        wanted = np.array([min(rng.randrange(5), most) for most in room.values()], np.int64)
+        return {
+            rows.sequences[row]: np.array(rng.choices([0, 1], k=count))
+            for row, count in zip(room, self.scheduler.fit_drafts(wanted), strict=True)
+            if count
+        }
+
+    def step(self, drafts=None):
+        plan = self.scheduler.plan(drafts)
         for admission in self.scheduler.rows.admission:
             self.epoch_of_admission.setdefault(admission, self.epoch)
         assert plan or self.in_flight or not self.scheduler.busy, "an empty step loop"
         due = plan and (plan, self.run(plan))
-        if self.overlap:
+        if self.overlap and not drafts:
             due, self.in_flight = self.in_flight, due
         if due:
             self.scheduler.settle(*due)
@@ -81,6 +93,8 @@ class Simulation:
             end = segments.starts[index] + segments.counts[index]
             for position in range(segments.starts[index], end):
                 context, token = self.contexts[row], next(token_ids)
+                if position == len(context):
+                    context.append(token)  # A draft.
                 assert (
                     position == len(context) - 1 if token == NEWEST else token == context[position]
                 )
@@ -91,11 +105,17 @@ class Simulation:
                 queries.append((row, position))
         self.check_attention(plan, queries)
 
-        drawn = []
-        for row, read in zip(plan.draws.rows, plan.draws.reads, strict=True):
-            assert reads[read] == self.contexts[row]
+        drawn, draws = [], plan.draws
+        for row, read in zip(draws.rows, draws.reads, strict=True):
             drawn.append(next_token(reads[read], self.sample_index[row]))
-            self.contexts[row].append(drawn[-1])
+        for first in (draws.offsets == 0).nonzero()[0]:
+            context = self.contexts[draws.rows[first]]
+            del context[len(reads[draws.reads[first]]) :]
+            for index in itertools.count(first):
+                assert reads[draws.reads[index]] == context
+                context.append(drawn[index])
+                if drawn[index] != draws.proposals[index]:
+                    break
         probes = plan.probes
         return StepResult(
             picked(reads, plan.draws.reads, drawn) if drawn else None,

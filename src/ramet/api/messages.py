@@ -23,6 +23,7 @@ class EngineLimits:
     kv_cache_tokens: int
     max_logprobs: int
     eos_token_ids: tuple[int, ...]
+    max_draft_tokens: int = 0
 
 
 @dataclass(slots=True)
@@ -58,6 +59,7 @@ class Finish(IntEnum):
     ABORT = 3
     NOT_FINITE = 4  # The model's logits overflowed; the request's results are void.
     NO_WEIGHTS = 5  # The weights are half-updated or were discarded; the request is refused.
+    BAD_GRAMMAR = 6  # Its grammar did not compile, or became too complex to follow.
 
 
 @dataclass(slots=True)

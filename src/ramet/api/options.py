@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
 
 from ramet.api.fairness import FairnessOptions
 from ramet.api.settings import Settings
+from ramet.api.speculation import SpeculativeConfig
 
 Location = Annotated[
     str,
@@ -77,6 +78,18 @@ class ModelOptions(Settings):
     logprobs_mode: LogprobsMode = "raw_logprobs"
     """What generated tokens' logprobs are taken from: the model's logits, those after temperature,
     or those after penalties and filters too. Prompt logprobs are always raw."""
+
+    speculative_config: SpeculativeConfig | None = None
+    """Turns speculative decoding on, as in {"method": "suffix", "num_speculative_tokens": 8}."""
+
+    event_log: Location | None = None
+    """A file to add each step's plan to, as JSON lines without any text or tokens."""
+
+    data_parallel_rank: NonNegativeInt = 0
+    """This engine's place in a pool, for the event log. `create_engines` sets it."""
+
+    data_parallel_size: PositiveInt = 1
+    """The size of that pool. Above 1, each engine logs to NAME.dpRANK.SUFFIX."""
 
     max_logprobs: NonNegativeInt = 20
     """The most alternatives that `logprobs` and `prompt_logprobs` may ask for."""

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
 from ramet.api.settings import Settings
+from ramet.api.structured import StructuredOutputsParams
 
 MAX_SAMPLES = 16_384
 
@@ -83,10 +84,24 @@ class SamplingParams(Settings):
     prompt_logprobs: NonNegativeInt | None = None
     """The same for each token of the prompt."""
 
+    structured_outputs: StructuredOutputsParams | None = None
+    """What the output must match: one of json (a schema), regex, choice and grammar."""
+
+    speculation_horizon: Annotated[int, Field(ge=0, le=2**31)] | None = None
+    """The most draft tokens to verify in a step; 0 is off. Default: the engine's choice."""
+
     @model_validator(mode="after")
     def _check_together(self) -> Self:
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise ValueError(f"min_tokens={self.min_tokens} is above max_tokens={self.max_tokens}")
         if self.stop and not self.detokenize:
             raise ValueError("stop strings need detokenize=True; use stop_token_ids without it")
+        barring = (
+            self.min_tokens > 1 or self.allowed_token_ids or self.ignore_eos or self.stop_token_ids
+        )
+        if self.structured_outputs and barring:
+            raise ValueError(
+                "structured_outputs decides the tokens and the end, so it cannot go with "
+                "allowed_token_ids, stop_token_ids, ignore_eos or a min_tokens above 1"
+            )
         return self

@@ -15,6 +15,11 @@ class Stats:
     cached_tokens: int = 0
     """Prompt tokens that did not run, because another request had computed them."""
     preemptions: int = 0
+    draft_tokens: int = 0
+    """Those that were verified: the sum of the horizons."""
+    accepted_tokens: int = 0
+    verified_positions: int = 0
+    """One for each decode in each step, and its draft tokens."""
     prefill_seconds: float = 0.0
     """Device time. In a mixed step it is the step's time less that of its decodes alone."""
     decode_seconds: float = 0.0

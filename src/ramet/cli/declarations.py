@@ -22,7 +22,8 @@ class Declaration:
     @property
     def kind(self) -> Any:
         """`int`, `tuple`, `Literal` and so on. A number or a word is a `Union`."""
-        return get_origin(self.annotation) or self.annotation
+        kind = get_origin(self.annotation) or self.annotation
+        return dict if isinstance(kind, type) and issubclass(kind, Settings) else kind
 
     @property
     def values(self) -> str:

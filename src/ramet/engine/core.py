@@ -12,6 +12,8 @@ from ramet.api.messages import EngineRequest, Finish, StepInput, StepOutput
 from ramet.api.options import EngineOptions
 from ramet.api.stats import Stats
 from ramet.api.transfer import LinkInfo, Manifest
+from ramet.engine.event_log import EventLog
+from ramet.engine.grammars import Grammars
 from ramet.engine.stepper import Stepper
 from ramet.engine.trainer_link import TrainerLink
 from ramet.engine.warm_up import calibration_rounds, warm_up_rounds
@@ -22,6 +24,7 @@ from ramet.runner.core import Runner
 from ramet.runner.parallel import LocalRanks, ParallelRunner, RankLauncher
 from ramet.scheduler.compute_share import ComputeShare
 from ramet.scheduler.core import Scheduler
+from ramet.speculation.speculator import Speculator
 
 MEMORY_TAGS: tuple[MemoryTag, ...] = get_args(MemoryTag)
 
@@ -34,6 +37,7 @@ class Engine:
 
     def __init__(self, options: EngineOptions, launcher: RankLauncher | None = None) -> None:
         self._options = options
+        self._log = EventLog(Path(options.event_log), options) if options.event_log else None
         # The config comes first, so that a model that cannot run is not downloaded.
         self._spec = read_spec(locate(options.model, options.revision, weights=False))
         self.folder = locate(options.model, options.revision)
@@ -48,6 +52,7 @@ class Engine:
         self._updates, self._version = 0, "0"
         self._trainer: TrainerLink | None = None
         self._compute = ComputeShare(options)
+        self._grammars = Grammars(self._runner.tokenizer_folder, self.limits)
         self._start_afresh(Stats())
         if self.device.type == "cuda":
             try:
@@ -59,7 +64,7 @@ class Engine:
     @property
     def busy(self) -> bool:
         """Whether a step has anything to do or to report."""
-        runnable = self._scheduler.busy and not self._frozen
+        runnable = (self._scheduler.busy and not self._frozen) or self._grammars.pending
         return runnable or self._stepper.in_flight or self._scheduler.has_output or self._draining
 
     def step(self, message: StepInput) -> StepOutput:
@@ -69,19 +74,22 @@ class Engine:
             if self._draining:
                 self._held[request.request_id] = request
             else:
-                self._scheduler.add(request)
+                self._take(request)
         for request_id in message.aborts:
-            if request_id in self._held:
-                self._scheduler.add(self._held.pop(request_id))
+            held = [self._held.pop(request_id)] if request_id in self._held else []
+            for request in held + self._grammars.withdraw(request_id):
+                self._scheduler.add(request)
             self._scheduler.end(request_id, Finish.ABORT)
+        if self._grammars.pending:
+            self._take_compiled()
         if not self._frozen:
             if self._runner.weights_are_whole:
                 self._stepper.step()
             else:
-                self._scheduler.end_all(Finish.NO_WEIGHTS)
-        if self._draining and (
-            self._frozen or not (self._scheduler.busy or self._stepper.in_flight)
-        ):
+                self._end_all(Finish.NO_WEIGHTS)
+        if self._log and not self._unfinished:
+            self._log.flush()
+        if self._draining and (self._frozen or not self._unfinished):
             self._stop_draining()
         return self._scheduler.take_output()
 
@@ -99,6 +107,7 @@ class Engine:
         """
         self._runner.drain()
         self._held.clear()
+        self._grammars.withdraw()
         self._start_afresh(self.stats())
 
     def reset_prefix_cache(self, reset_running_requests: bool = False) -> None:
@@ -131,7 +140,7 @@ class Engine:
             self._stepper.settle_in_flight()
             self._stop_draining()
             if mode == "abort":
-                self._scheduler.end_all(Finish.ABORT)
+                self._end_all(Finish.ABORT)
         self._paused = True
 
     def resume(self) -> None:
@@ -220,6 +229,9 @@ class Engine:
             self._closed = True
             self._disconnect_trainer()
             self._runner.close()
+            self._grammars.close()
+            if self._log:
+                self._log.close()
             self._start_afresh(self.stats())
 
     @property
@@ -231,6 +243,28 @@ class Engine:
         if trainer is not None:
             trainer.close()
 
+    @property
+    def _unfinished(self) -> bool:
+        return self._scheduler.busy or self._stepper.in_flight or self._grammars.pending
+
+    def _take(self, request: EngineRequest) -> None:
+        if request.params and request.params.structured_outputs:
+            self._grammars.submit(request, request.params.structured_outputs)
+        else:
+            self._scheduler.add(request)
+
+    def _take_compiled(self) -> None:
+        idle = self._frozen or not self._scheduler.busy
+        for request, constraint in self._grammars.take_compiled(0.005 if idle else 0.0):
+            self._scheduler.add(request, constraint)
+            if constraint is None:
+                self._scheduler.end(request.request_id, Finish.BAD_GRAMMAR)
+
+    def _end_all(self, reason: Finish) -> None:
+        for request in self._grammars.withdraw():
+            self._scheduler.add(request)
+        self._scheduler.end_all(reason)
+
     def _check_updating(self) -> None:
         if not self._updating:
             raise EngineError("no weight update is under way: none was begun, or it has failed")
@@ -238,10 +272,10 @@ class Engine:
     def _stop_draining(self) -> None:
         self._draining = False
         for request in self._held.values():
-            self._scheduler.add(request)
+            self._take(request)
         self._held.clear()
 
-    def _start_afresh(self, totals: Stats) -> None:
+    def _start_afresh(self, totals: Stats, warming_up: bool = False) -> None:
         options, runner = self._options, self._runner
         self._scheduler = Scheduler(
             self.limits,
@@ -254,17 +288,25 @@ class Engine:
             totals=totals,
         )
         self._scheduler.rows.weight_version = self._version
-        overlap = options.async_scheduling
-        on_gpu = self.device.type == "cuda"
-        self._stepper = Stepper(self._scheduler, runner, on_gpu if overlap is None else overlap)
+        config, overlap = options.speculative_config, options.async_scheduling
+        self._stepper = Stepper(
+            self._scheduler,
+            runner,
+            self._grammars,
+            Speculator(config, self._scheduler) if config and not warming_up else None,
+            None if warming_up else self._log,
+            self.device.type == "cuda" if overlap is None else overlap,
+        )
 
     def _warm_up(self) -> None:
-        self._stepper.run_in_turn(warm_up_rounds(self.limits.max_model_len))
-        self._compute = ComputeShare(self._options)  # Without the compiler's time in it.
+        options, length = self._options, self.limits.max_model_len
+        self._start_afresh(Stats(), warming_up=True)
+        self._stepper.run_in_turn(warm_up_rounds(length))
+        self._compute = ComputeShare(options)  # Without the compiler's time in it.
+        if options.prefill_compute_share or options.speculative_config:
+            self._start_afresh(Stats(), warming_up=True)
+            self._stepper.run_in_turn(calibration_rounds(length))
         self._start_afresh(Stats())
-        if self._options.prefill_compute_share:
-            self._stepper.run_in_turn(calibration_rounds(self.limits.max_model_len))
-            self._start_afresh(Stats())
 
 
 def _check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:

@@ -2,11 +2,15 @@
 
 import time
 
-from ramet.api.messages import EngineRequest
+from ramet.api.messages import EngineRequest, Finish
+from ramet.engine.event_log import EventLog
+from ramet.engine.grammars import Grammars
 from ramet.runner.core import Runner
 from ramet.runner.readout import PendingResult
 from ramet.scheduler.core import Scheduler
-from ramet.scheduler.plan import Plan
+from ramet.scheduler.plan import Plan, TokenMasks
+from ramet.scheduler.sequence import Sequence
+from ramet.speculation.speculator import Proposal, Speculator
 
 # A step is planned this long before the one in flight should end, and this share of it sooner.
 PLANNING_SECONDS = 0.002
@@ -14,10 +18,22 @@ PREDICTION_MARGIN = 0.12
 
 
 class Stepper:
-    def __init__(self, scheduler: Scheduler, runner: Runner, overlap: bool) -> None:
+    """Each call settles one step at most."""
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        runner: Runner,
+        grammars: Grammars,
+        speculator: Speculator | None,
+        log: EventLog | None,
+        overlap: bool,
+    ) -> None:
         self._scheduler, self._runner, self._overlap = scheduler, runner, overlap
+        self._grammars, self._speculator, self._log = grammars, speculator, log
         self._in_flight: tuple[Plan, PendingResult] | None = None
         self._in_flight_since: float | None = None  # Known if the host saw the step before it end.
+        self._pause = PLANNING_SECONDS / 2 if overlap else 0.0  # What a step without overlap loses.
 
     @property
     def in_flight(self) -> bool:
@@ -25,13 +41,33 @@ class Stepper:
 
     def step(self) -> None:
         """Launch a step, and settle it or, with overlap, the one before it."""
-        due = None
-        if plan := self._scheduler.plan():
-            due = plan, self._runner.sample(plan, self._runner.forward(plan))
-        if self._overlap:
-            due, self._in_flight = self._in_flight, due
-        if due:
-            self._settle(*due)
+        started, proposal, drafts = time.perf_counter(), None, None
+        if speculator := self._speculator:
+            if self.in_flight and speculator.always_drafts:
+                return self.settle_in_flight()
+            proposal = speculator.propose(self._pause)
+            drafts = proposal.verified() if proposal else None
+            if self.in_flight:
+                # These drafts are a token behind: they only show whether drafting would pay.
+                if drafts:
+                    return self.settle_in_flight()
+                proposal = None
+        plan = self._scheduler.plan(drafts)
+        if plan is None:
+            return self.settle_in_flight()
+        if self._log:
+            self._log.planned(plan, proposal)
+        launched = self._runner.forward(plan)
+        pending = self._runner.sample(plan, launched, self._masks(plan))
+        if proposal and drafts:
+            self._settle_drafts(plan, pending, proposal, started)
+        elif self._overlap:
+            due, self._in_flight = self._in_flight, (plan, pending)
+            if due:
+                self._settle(*due)
+        else:
+            self._settle(plan, pending)
+        return None
 
     def settle_in_flight(self) -> None:
         due, self._in_flight = self._in_flight, None
@@ -52,9 +88,29 @@ class Stepper:
         lasts = (1 - PREDICTION_MARGIN) * self._scheduler.seconds_in_flight() - PLANNING_SECONDS
         return max(self._in_flight_since + lasts - time.perf_counter(), 0.0)
 
-    def _settle(self, plan: Plan, pending: PendingResult) -> None:
+    def _masks(self, plan: Plan) -> TokenMasks | None:
+        """While the device runs this step's model, collect the last step's tokens for grammars."""
+        if not self._scheduler.rows.constrained[plan.draws.rows].any():
+            return None
+        self.settle_in_flight()
+        masks, failed = self._grammars.masks(plan.draws, self._scheduler.rows)
+        for request_id in failed:
+            self._scheduler.end(request_id, Finish.BAD_GRAMMAR)
+        return masks
+
+    def _settle_drafts(
+        self, plan: Plan, pending: PendingResult, proposal: Proposal, started: float
+    ) -> None:
+        assert self._speculator
+        clock = self._scheduler.compute.clock
+        self._speculator.learn(proposal, self._settle(plan, pending))
+        if self._overlap:
+            idle = time.perf_counter() - started - (self._scheduler.compute.clock - clock)
+            self._pause += 0.1 * (min(max(idle, 0.0), 4 * self._pause) - self._pause)
+
+    def _settle(self, plan: Plan, pending: PendingResult) -> dict[Sequence, int]:
         on_time = not pending.ready()
         result = pending.wait()
         self._in_flight_since = time.perf_counter() if on_time else None
         self._runner.check_ranks()
-        self._scheduler.settle(plan, result)
+        return self._scheduler.settle(plan, result)

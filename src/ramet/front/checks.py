@@ -7,6 +7,7 @@ from typing import Any
 from ramet.api.errors import InvalidInputError
 from ramet.api.messages import EngineLimits, Ints
 from ramet.api.sampling import SamplingParams
+from ramet.engine.grammars import check_grammar
 from ramet.front.prompts import read_ids
 
 _PRIORITY_RANGE = range(-(2**31), 2**31)
@@ -74,6 +75,16 @@ def check_params(params: SamplingParams, limits: EngineLimits, name: str) -> Non
             raise InvalidInputError(
                 f"{name}: {field}={wanted} is above the engine's max_logprobs={limits.max_logprobs}"
             )
+    if params.speculation_horizon and not limits.max_draft_tokens:
+        raise InvalidInputError(
+            f"{name}: speculation_horizon needs an engine with a speculative_config"
+        )
+    if params.structured_outputs:
+        if not limits.eos_token_ids:
+            raise InvalidInputError(
+                f"{name}: structured_outputs needs a model with an end-of-sequence token"
+            )
+        check_grammar(params.structured_outputs, name)
     if params.min_tokens and params.allowed_token_ids:
         stops = {*params.stop_token_ids, *limits.eos_token_ids}  # Barred even with ignore_eos.
         if stops.issuperset(params.allowed_token_ids):

@@ -9,6 +9,10 @@ from ramet.api.messages import Finish, Ints, StepInput, StepOutput, Tokens
 from ramet.front.job import Job
 
 _FAILURES: dict[int, str] = {
+    Finish.BAD_GRAMMAR: (
+        "structured_outputs failed: the grammar is too complex or allows no token, "
+        "or the model has no tokenizer.json that llguidance can read"
+    ),
     Finish.NOT_FINITE: (
         "the model's logits are not finite: its activations overflowed, or its weights are "
         "damaged; use dtype='bfloat16' or dtype='float32' in place of float16"

@@ -1,4 +1,4 @@
-"""The layout of a row's sampling state on the device: FIELDS words, some of them floats."""
+"""The layouts of a row's sampling state and of a step's draws on the device, in int32 words."""
 
 import numpy as np
 import triton
@@ -26,6 +26,11 @@ FIELDS = ROW_STATE.itemsize // 4
 # A row's mark on a token of the vocabulary: two flags, and above them its count in the output.
 IN_PROMPT, STOPS, GENERATED = 1, 2, 4
 
+# A draw is a row, how many of the row's draft tokens come before it, and the draft token that it
+# is compared with, or NO_PROPOSAL. One row's draws are neighbours, in order.
+DRAW_TABLE_FIELDS = 3
+NO_PROPOSAL = -1
+
 
 def host_view(states: Tensor) -> NDArray[np.void]:
     """A CPU tensor's [rows, FIELDS] words by name, sharing its memory."""
@@ -38,6 +43,13 @@ def _word(name):
 
 
 _FIELDS = tl.constexpr(FIELDS)
+_DRAW_TABLE_FIELDS = tl.constexpr(DRAW_TABLE_FIELDS)
+
+
+@triton.jit
+def load_draw(draws_ptr, index):
+    draw = draws_ptr + index * _DRAW_TABLE_FIELDS
+    return tl.load(draw), tl.load(draw + 1), tl.load(draw + 2)
 
 
 @triton.jit

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from ramet.kernels import launch, row_state
+from ramet.kernels import launch
 from ramet.kernels.launch import await_previous
-from ramet.kernels.row_state import field_ptr, host_view, load_float, load_int
+from ramet.kernels.row_state import field_ptr, host_view, load_draw, load_float, load_int
 
 BLOCK = 1024  # Seeded samples depend on it.
 BLOCKS_PER_PROGRAM = 4
@@ -23,7 +23,6 @@ DRAW_FIELDS = 3  # The token id; as float32, its logit, and the logit of a certa
 # SplitMix64's constants.
 _STEP, _FIRST_FACTOR, _SECOND_FACTOR = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 _STEP_U64, _FIRST_U64, _SECOND_U64 = map(tl.constexpr, (_STEP, _FIRST_FACTOR, _SECOND_FACTOR))
-_GENERATED = tl.constexpr(row_state.GENERATED)
 
 
 def mix(state: NDArray[np.uint64], index: NDArray[np.integer]) -> NDArray[np.uint64]:
@@ -37,26 +36,25 @@ def mix(state: NDArray[np.uint64], index: NDArray[np.integer]) -> NDArray[np.uin
 def draw(
     logits: Tensor,  # [draws, vocabulary] float32: those that logprobs are taken from.
     adjusted: Tensor,  # The same after penalties and filters; may be `logits` itself.
-    rows: Tensor,  # [draws] int32, all different.
-    states: Tensor,  # [rows, FIELDS]: each row's newest token and position move on.
-    marks: Tensor,  # [rows, vocabulary] int32: the drawn tokens are counted.
+    draws: Tensor,  # [draws, DRAW_TABLE_FIELDS] int32
+    states: Tensor,  # [rows, FIELDS]
     out: Tensor,  # [draws, DRAW_FIELDS] int32, written.
     tempered: bool,  # Whether logprobs are those after temperature.
 ) -> None:
     """A token's logprob is its logit less that of a certain one, over any temperature."""
     if not launch.uses_triton(logits):
-        draw_plain(logits, adjusted, rows, states, marks, out, tempered)
+        draw_plain(logits, adjusted, draws, states, out, tempered)
         return
-    draws, vocabulary = logits.shape
+    count, vocabulary = logits.shape
     blocks = triton.cdiv(vocabulary, BLOCK)
-    summaries = logits.new_empty(draws, 3, blocks)
+    summaries = logits.new_empty(count, 3, blocks)
     overlap = launch.overlap_options(logits.device)
-    _summary_kernel[(triton.cdiv(blocks, BLOCKS_PER_PROGRAM), draws)](
-        logits, None if adjusted is logits else adjusted, rows, states, summaries,
+    _summary_kernel[(triton.cdiv(blocks, BLOCKS_PER_PROGRAM), count)](
+        logits, None if adjusted is logits else adjusted, draws, states, summaries,
         vocabulary, BLOCK, BLOCKS_PER_PROGRAM, tempered, **overlap,
     )  # fmt: skip
-    _draw_kernel[(draws,)](
-        logits, adjusted, rows, states, marks, summaries, out,
+    _draw_kernel[(count,)](
+        logits, adjusted, draws, states, summaries, out,
         vocabulary, BLOCK, triton.next_power_of_2(blocks), tempered, num_warps=8, **overlap,
     )  # fmt: skip
 
@@ -64,23 +62,22 @@ def draw(
 def draw_plain(
     logits: Tensor,
     adjusted: Tensor,
-    rows: Tensor,
+    draws: Tensor,
     states: Tensor,
-    marks: Tensor,
     out: Tensor,
     tempered: bool,
 ) -> None:
-    draws, vocabulary = logits.shape
-    table, row = host_view(states), rows.numpy()
-    state, each = table[row], torch.arange(draws)
-    stream = mix(state["key"], state["newest_position"] + 1)[:, None]
+    count, vocabulary = logits.shape
+    rows, offsets, _ = draws.numpy().T
+    state, each = host_view(states)[rows], torch.arange(count)
+    stream = mix(state["key"], state["newest_position"] + 1 + offsets)[:, None]
 
     temperature = torch.from_numpy(state["temperature"].copy())[:, None]
     peaks, likeliest = adjusted.max(1)
     divisor = torch.where(temperature > 0, temperature, 1.0)
     scaled = (adjusted - peaks[:, None]).div_(divisor)
     blocks = functional.pad(scaled, (0, -vocabulary % BLOCK), value=-torch.inf).view(
-        draws, -1, BLOCK
+        count, -1, BLOCK
     )
     block_noise = _gumbel_plain(stream, vocabulary + np.arange(blocks.shape[1]))
     block = (blocks.logsumexp(2) + block_noise).argmax(1)
@@ -91,10 +88,6 @@ def draw_plain(
     out[:, 0] = tokens
     certain = (logits / divisor).logsumexp(1) * divisor[:, 0] if tempered else logits.logsumexp(1)
     out[:, 1:] = torch.stack([logits[each, tokens], certain], 1).view(torch.int32)
-    table["newest_token"][row] = tokens.numpy()
-    table["newest_position"][row] += 1
-    counted = state["has_marks"] > 0
-    marks.numpy()[row[counted], tokens.numpy()[counted]] += row_state.GENERATED
 
 
 def _gumbel_plain(stream: NDArray[np.uint64], index: NDArray[np.integer]) -> Tensor:
@@ -125,9 +118,9 @@ def _peak_and_log_mass(x, sharpness):
     return tl.max(x, -1), tl.log(tl.sum(tl.exp((x - finite_peak) * sharpness), -1))
 
 
-@triton.jit(do_not_specialize_on_alignment=["rows_ptr"])
+@triton.jit(do_not_specialize_on_alignment=["draws_ptr"])
 def _summary_kernel(
-    logits_ptr, adjusted_ptr, rows_ptr, states_ptr, summaries_ptr,
+    logits_ptr, adjusted_ptr, draws_ptr, states_ptr, summaries_ptr,
     VOCABULARY: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr, TEMPERED: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):  # fmt: skip
@@ -137,8 +130,9 @@ def _summary_kernel(
     blocks = tl.program_id(0) * BLOCKS + tl.arange(0, BLOCKS)
     tokens = blocks[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
     await_previous(OVERLAP)
+    row, _, _ = load_draw(draws_ptr, draw)
     x = tl.load(logits_ptr + draw * VOCABULARY + tokens, tokens < VOCABULARY, -float("inf"))
-    temperature = load_float(states_ptr, tl.load(rows_ptr + draw), "temperature")
+    temperature = load_float(states_ptr, row, "temperature")
     divisor = tl.where(temperature > 0, temperature, 1.0)
     unit = divisor if TEMPERED else 1.0
     peak, log_mass = _peak_and_log_mass(x, 1 / unit)
@@ -151,17 +145,17 @@ def _summary_kernel(
     tl.store(summaries + ALL_BLOCKS, log_mass, blocks < ALL_BLOCKS)
 
 
-@triton.jit(do_not_specialize_on_alignment=["rows_ptr", "out_ptr"])
+@triton.jit(do_not_specialize_on_alignment=["draws_ptr", "out_ptr"])
 def _draw_kernel(
-    logits_ptr, adjusted_ptr, rows_ptr, states_ptr, marks_ptr, summaries_ptr, out_ptr,
+    logits_ptr, adjusted_ptr, draws_ptr, states_ptr, summaries_ptr, out_ptr,
     VOCABULARY: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr, TEMPERED: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):  # fmt: skip
     ALL_BLOCKS: tl.constexpr = (VOCABULARY + BLOCK - 1) // BLOCK
     draw = tl.program_id(0).to(tl.int64)
     await_previous(OVERLAP)
-    row = tl.load(rows_ptr + draw)
-    position = load_int(states_ptr, row, "newest_position") + 1
+    row, offset, _ = load_draw(draws_ptr, draw)
+    position = load_int(states_ptr, row, "newest_position") + 1 + offset
     key = tl.load(field_ptr(states_ptr, row, "key").to(tl.pointer_type(tl.uint64)))
     stream = _mix(key, position)
     temperature = load_float(states_ptr, row, "temperature")
@@ -188,7 +182,3 @@ def _draw_kernel(
     tl.store(out_ptr + draw * 3, token)
     tl.store(out_ptr + draw * 3 + 1, logit.to(tl.int32, bitcast=True))
     tl.store(out_ptr + draw * 3 + 2, (model_peak + unit * model_mass).to(tl.int32, bitcast=True))
-    tl.store(field_ptr(states_ptr, row, "newest_token"), token)
-    tl.store(field_ptr(states_ptr, row, "newest_position"), position)
-    if load_int(states_ptr, row, "has_marks") != 0:
-        tl.atomic_add(marks_ptr + row.to(tl.int64) * VOCABULARY + token, _GENERATED)

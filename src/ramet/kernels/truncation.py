@@ -9,24 +9,24 @@ import triton.language as tl
 from torch import Tensor
 
 from ramet.kernels import launch
-from ramet.kernels.row_state import host_view, load_float, load_int
+from ramet.kernels.row_state import host_view, load_draw, load_float, load_int
 
 BLOCK = 4096
 WAYS = 8  # Floors tried in each pass over the logits.
 
 
-def truncate(logits: Tensor, rows: Tensor, states: Tensor) -> None:
+def truncate(logits: Tensor, draws: Tensor, states: Tensor) -> None:
     """Set what each row's filters drop to minus infinity. `logits` is [draws, vocabulary]."""
     if not launch.uses_triton(logits):
-        truncate_plain(logits, rows, states)
+        truncate_plain(logits, draws, states)
         return
-    draws, vocabulary = logits.shape
+    count, vocabulary = logits.shape
     block = min(BLOCK, triton.next_power_of_2(vocabulary))
-    _truncation_kernel[(draws,)](logits, rows, states, vocabulary, block, WAYS, num_warps=16)
+    _truncation_kernel[(count,)](logits, draws, states, vocabulary, block, WAYS, num_warps=16)
 
 
-def truncate_plain(logits: Tensor, rows: Tensor, states: Tensor) -> None:
-    for scores, state in zip(logits, host_view(states)[rows.numpy()], strict=True):
+def truncate_plain(logits: Tensor, draws: Tensor, states: Tensor) -> None:
+    for scores, state in zip(logits, host_view(states)[draws[:, 0].numpy()], strict=True):
         temperature, top_k = float(state["temperature"]), int(state["top_k"])
         if not temperature or not (top_k or state["top_p"] < 1 or state["min_p"]):
             continue
@@ -89,12 +89,12 @@ def _highest_floor(
     return _from_rank(low)
 
 
-@triton.jit(do_not_specialize_on_alignment=["rows_ptr"])
+@triton.jit(do_not_specialize_on_alignment=["draws_ptr"])
 def _truncation_kernel(
-    logits_ptr, rows_ptr, states_ptr,
+    logits_ptr, draws_ptr, states_ptr,
     VOCABULARY: tl.constexpr, BLOCK: tl.constexpr, WAYS: tl.constexpr,
 ):  # fmt: skip
-    row = tl.load(rows_ptr + tl.program_id(0))
+    row, _, _ = load_draw(draws_ptr, tl.program_id(0))
     logits_ptr += tl.program_id(0).to(tl.int64) * VOCABULARY
     temperature = load_float(states_ptr, row, "temperature")
     top_p, min_p = load_float(states_ptr, row, "top_p"), load_float(states_ptr, row, "min_p")

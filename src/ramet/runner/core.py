@@ -27,7 +27,7 @@ from ramet.runner.readout import PendingResult, Readout
 from ramet.runner.region import Region, Scratch
 from ramet.runner.row_settings import RowSettings
 from ramet.runner.step_state import StepState
-from ramet.scheduler.plan import Plan
+from ramet.scheduler.plan import Plan, TokenMasks
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,12 +85,19 @@ class Runner:
             )
         )
         self.sizes = sizes = replace(sizes, max_model_len=min(sizes.max_model_len, slots))
-        tokenizer = locate(options.tokenizer, weights=False) if options.tokenizer else folder
+        tokenizer = self.tokenizer_folder = (
+            locate(options.tokenizer, weights=False) if options.tokenizer else folder
+        )
         eos = tuple(
             token for token in eos_token_ids(folder, tokenizer) if 0 <= token < spec.vocab_size
         )
         self.limits = EngineLimits(
-            spec.vocab_size, sizes.max_model_len, slots, options.max_logprobs, eos
+            spec.vocab_size,
+            sizes.max_model_len,
+            slots,
+            options.max_logprobs,
+            eos,
+            options.speculative_config.num_speculative_tokens if options.speculative_config else 0,
         )
 
         self._weight_region, scratch = Region(device, weight_count.used), Scratch(device)
@@ -124,9 +131,11 @@ class Runner:
                 started, self._forward(len(plan.token_ids), int(plan.read_counts.sum()))
             )
 
-    def sample(self, plan: Plan, launched: Launched) -> PendingResult:
+    def sample(
+        self, plan: Plan, launched: Launched, masks: TokenMasks | None = None
+    ) -> PendingResult:
         with self._queue.active():
-            return self._readout(launched.states, plan.draws, plan.probes, launched.started)
+            return self._readout(launched.states, plan.draws, plan.probes, masks, launched.started)
 
     def check_ranks(self) -> None:
         """Raise if the last result cannot be trusted, because another rank died."""

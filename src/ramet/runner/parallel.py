@@ -31,7 +31,7 @@ from ramet.runner.device import choose_device
 from ramet.runner.rank_group import TIMEOUT, RankGroup
 from ramet.runner.rank_worker import RankTicket
 from ramet.runner.readout import PendingResult
-from ramet.scheduler.plan import Plan
+from ramet.scheduler.plan import Plan, TokenMasks
 
 Result = TypeVar("Result")
 WATCH_SECONDS = 0.2
@@ -116,10 +116,12 @@ class ParallelRunner(Runner):
             raise
 
     def forward(self, plan: Plan) -> Launched:
-        return self._together(lambda: Runner.forward(self, plan), ("step", plan))
+        return self._together(lambda: Runner.forward(self, plan), ("forward", plan))
 
-    def sample(self, plan: Plan, launched: Launched) -> PendingResult:
-        return self._together(lambda: Runner.sample(self, plan, launched))
+    def sample(
+        self, plan: Plan, launched: Launched, masks: TokenMasks | None = None
+    ) -> PendingResult:
+        return self._together(lambda: Runner.sample(self, plan, launched, masks), ("sample", masks))
 
     def check_ranks(self) -> None:
         if self._failure:
@@ -190,7 +192,9 @@ class ParallelRunner(Runner):
                     connection.deliver_challenge(link, key)
                     connection.answer_challenge(link, key)
                     self._links.append(link)
-        self._together(self._await_replies, (options, folder, port))
+        self._together(
+            self._await_replies, (options.replace(speculative_config=None), folder, port)
+        )
         return store
 
     def _on_all(self, method: str, *arguments: Any) -> None:

@@ -49,8 +49,10 @@ def run_rank(ticket: RankTicket) -> None:
 def _obey(link: "Connection[Any, Any]", runner: Runner, group: RankGroup) -> None:
     while True:
         command, *arguments = link.recv()
-        if command == "step":
-            runner.sample(arguments[0], runner.forward(arguments[0]))
+        if command == "forward":
+            plan, launched = arguments[0], runner.forward(arguments[0])
+        elif command == "sample":
+            runner.sample(plan, launched, *arguments)
         elif command == "write_weight":
             name, shape, dtype = arguments
             tensor = group.broadcast(torch.empty(shape, dtype=dtype, device=runner.device))

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from ramet.api.messages import Alternatives
 from ramet.api.options import LogprobsMode
+from ramet.kernels.acceptance import accept
+from ramet.kernels.masking import apply_masks
 from ramet.kernels.penalties import penalise
 from ramet.kernels.sampling import DRAW_FIELDS, draw
 from ramet.kernels.truncation import truncate
@@ -16,7 +18,7 @@ from ramet.models.decoder import Decoder
 from ramet.runner.device import Mark, Queue, wait_and_time
 from ramet.runner.row_settings import RowSettings
 from ramet.runner.step_state import StepState
-from ramet.scheduler.plan import Draws, Picked, Probes, StepResult
+from ramet.scheduler.plan import Draws, Picked, Probes, StepResult, TokenMasks
 
 # Each is called once the device has finished the step.
 Collect = Callable[[], Picked]
@@ -53,9 +55,14 @@ class Readout:
         self._chunk, self._mode = len(self._logits), mode
 
     def __call__(
-        self, states: Tensor, draws: Draws, probes: Probes | None, started: Mark
+        self,
+        states: Tensor,
+        draws: Draws,
+        probes: Probes | None,
+        masks: TokenMasks | None,
+        started: Mark,
     ) -> PendingResult:
-        drawn = self._draw(states, draws) if len(draws.rows) else None
+        drawn = self._draw(states, draws, masks) if len(draws.rows) else None
         probed = self._probe(states, probes) if probes else None
         return PendingResult(started, self._queue.mark(), drawn, probed)
 
@@ -63,29 +70,34 @@ class Readout:
         """cuBLAS loads a kernel when a shape first needs it, and stalls the device to do so."""
         for count in range(1, self._chunk + 1):
             self._compute_logits(states[:count])
+        words = np.zeros((1, -(-self._logits.shape[1] // 32)), np.int32)
+        self._mask(self._logits[:1], TokenMasks(np.zeros(1, np.int64), words), 0)
 
-    def _draw(self, states: Tensor, draws: Draws) -> Collect:
+    def _draw(self, states: Tensor, draws: Draws, masks: TokenMasks | None) -> Collect:
         count, state, settings = len(draws.rows), self._state, self._settings
         if count != len(states) or (draws.reads != np.arange(count)).any():
             states = states.index_select(0, state.draw_reads[:count])
         penalised, truncated = settings.take_draw(draws.rows)
         tempered = self._mode != "raw_logprobs"
         divisors = settings.divisors[draws.rows] if tempered else np.ones(count, np.float32)
-        out, best = state.draw_rows.new_empty(count, DRAW_FIELDS), []
+        out, best = state.draws.new_empty(count, DRAW_FIELDS), []
         for start in range(0, count, self._chunk):
             chunk = slice(start, min(start + self._chunk, count))
-            rows = state.draw_rows[chunk]
+            table, row_states = state.draws[chunk], state.row_states
             logits = adjusted = self._compute_logits(states[chunk])
-            if penalised or truncated:
-                adjusted = self._derived[: len(logits)]
-                penalise(logits, rows, state.row_states, settings.marks, settings.biases, adjusted)
+            if penalised or truncated or masks:
+                adjusted, so_far = self._derived[: len(logits)], state.draws[: chunk.stop]
+                penalise(logits, so_far, row_states, settings.marks, settings.biases, adjusted)
+            if masks:
+                self._mask(adjusted, masks, start)
             if truncated:
-                truncate(adjusted, rows, state.row_states)
+                truncate(adjusted, table, row_states)
             if self._mode == "processed_logprobs":
                 logits = adjusted
-            draw(logits, adjusted, rows, state.row_states, settings.marks, out[chunk], tempered)
+            draw(logits, adjusted, table, row_states, out[chunk], tempered)
             if draws.alternatives:
                 best.append(self._best(logits, draws.alternatives))
+        accept(state.draws[:count], out, state.row_states, settings.marks)
         out = self._queue.download(out)
 
         def collect() -> Picked:
@@ -98,6 +110,12 @@ class Readout:
             return Picked(words[:, 0], logit, (logit - certain) / divisors, alternatives)
 
         return collect
+
+    def _mask(self, logits: Tensor, masks: TokenMasks, first_draw: int) -> None:
+        inside = slice(*masks.draws.searchsorted([first_draw, first_draw + len(logits)]))
+        if inside.stop > inside.start:
+            table = np.column_stack([masks.draws[inside] - first_draw, masks.words[inside]])
+            apply_masks(logits, self._queue.upload(table.astype(np.int32)))
 
     def _probe(self, states: Tensor, probes: Probes) -> Collect:
         reads, places = np.unique(probes.reads, return_inverse=True)

@@ -55,11 +55,13 @@ class StepState:
         self._tiling, self._queue = tiling, queue
         self._steps_ahead = 0  # That the uploaded work lists still serve.
         tokens = sizes.step_tokens
+        most_draws = tokens + sizes.rows  # Equal prompts draw without a token of their own.
         items = tiling.max_items(tokens, sizes.rows)
         work_list = [(2,), (items, ITEM_FIELDS), (tokens,), (tokens, MERGE_FIELDS)]
         shapes = [
-            *work_list, *work_list, (1,), (tokens, TOKEN_FIELDS), (tokens,), (sizes.rows,),
-            (sizes.rows,), (sizes.rows, row_state.FIELDS), (sizes.rows, sizes.max_model_len),
+            *work_list, *work_list, (1,), (tokens, TOKEN_FIELDS), (tokens,),
+            (most_draws, row_state.DRAW_TABLE_FIELDS), (most_draws,),
+            (sizes.rows, row_state.FIELDS), (sizes.rows, sizes.max_model_len),
         ]  # fmt: skip
         lengths = [math.prod(shape) + -math.prod(shape) % 16 for shape in shapes]
         self._block = allocate((sum(lengths),), torch.int32)
@@ -73,7 +75,7 @@ class StepState:
             self.token_count,
             self.tokens,
             self.reads,  # The tokens whose positions are read.
-            self.draw_rows,
+            self.draws,
             self.draw_reads,
             self.row_states,
             self.slot_table,
@@ -112,8 +114,9 @@ class StepState:
         upload.write(self.token_count, np.array([len(positions)]))
         upload.write(self.tokens, tokens.T)
         upload.write(self.reads, is_read.nonzero()[0])
-        upload.write(self.draw_rows, plan.draws.rows)
-        upload.write(self.draw_reads, plan.draws.reads)
+        draws = plan.draws
+        upload.write(self.draws, np.array([draws.rows, draws.offsets, draws.proposals]).T)
+        upload.write(self.draw_reads, draws.reads)
 
     def _write_work_lists(self, plan: Plan, upload: Upload) -> None:
         segments, unread = plan.segments, plan.segments.counts - plan.read_counts

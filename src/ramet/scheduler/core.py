@@ -1,7 +1,9 @@
 """Continuous batching: plans each step, and settles its result."""
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -62,6 +64,7 @@ class Scheduler:
         self._charges: deque[Charge] = deque()  # Of the plans in flight.
         self._shared_slots = 0  # Reads that the last layout's shared spans saved.
         self._output = StepOutput()
+        self.on_release: Callable[[Sequence], None] | None = None  # Of one that was decoding.
 
     @property
     def busy(self) -> bool:
@@ -71,13 +74,14 @@ class Scheduler:
     def has_output(self) -> bool:
         return bool(self._output.tokens or self._output.scores)
 
-    def add(self, request: EngineRequest) -> None:
+    def add(self, request: EngineRequest, constraint: Any = None) -> None:
         self._arrivals += 1
         rank = (request.priority, self._arrivals)
         first_score = request.score_from or len(request.prompt)
         sequence = Sequence(
             request, rank, request.prompt, first_score, arrived_at=self.compute.clock
         )
+        sequence.constraint = constraint
         self._sequences[request.request_id] = sequence
         self._estimate_remaining(sequence)
         self._queue.arrive(sequence)
@@ -107,13 +111,33 @@ class Scheduler:
         for sequence in list(self.rows.sequences.values()):
             self._preempt(sequence)
 
-    def plan(self) -> Plan | None:
-        """The next step, or None if nothing can run until an earlier step is settled."""
+    def decode_work(self, decodes: Ints | None = None) -> Work:
+        """That of a step of the decodes alone."""
+        decodes = self.rows.runnable_decodes() if decodes is None else decodes
+        context = int(self.rows.scheduled[decodes].sum())
+        return Work(len(decodes), len(decodes), max(context - self._shared_slots, 0))
+
+    def fit_drafts(self, horizons: Ints) -> Ints:
+        """Cut the longest horizons until all fit the step and the cache. Prefill keeps half."""
+        room = min(self._max_step_tokens, self.tree.available) - len(self.rows.runnable_decodes())
+        room = max(room // 2 if self._queue else room, 0)
+        while horizons.sum() > room:
+            horizons = np.minimum(horizons, horizons.max() - 1)
+        return horizons
+
+    def plan(self, drafts: dict[Sequence, Ints] | None = None) -> Plan | None:
+        """The next step, or None if nothing can run until an earlier step is settled.
+
+        With `drafts`, which must fit, no step may be in flight, and this one must be settled next.
+        """
         rows, builder = self.rows, PlanBuilder(self.rows, self._tiling)
         while len(decodes := rows.runnable_decodes()) > self.tree.available:
             self._preempt(rows.last_in_rank())
-        context = int(rows.scheduled[decodes].sum())
-        alone = Work(len(decodes), len(decodes), max(context - self._shared_slots, 0))
+        alone, draft_counts = self.decode_work(decodes), None
+        if drafts:
+            draft_counts = rows.put_drafts(drafts)
+            positions = alone.tokens + int(draft_counts.sum())
+            alone = replace(alone, tokens=positions, reads=positions)
         charge = Charge(alone, alone, None)
         starting: list[int] = []
         if self._queue:
@@ -121,9 +145,9 @@ class Scheduler:
             decodes = rows.runnable_decodes()  # A prefill may have preempted some.
             if alone.tokens and not len(decodes) and charge.work == alone:
                 return self.plan()  # It was given no time, for the sake of decodes that are gone.
-        slots = self._residents.extend_decodes(decodes)
-        plan = self._previous_plan = builder.build(decodes, slots, self._previous_plan)
-        rows.scheduled[decodes] += 1
+        extended = self._residents.extend_decodes(decodes, draft_counts)
+        plan = self._previous_plan = builder.build(extended, self._previous_plan)
+        rows.scheduled[decodes] += extended.counts
         if starting:
             rows.decoding[starting] = True
         if plan:
@@ -131,18 +155,22 @@ class Scheduler:
             if not plan.repeats:
                 self._shared_slots = plan.spans.reads_saved(self._tiling)
             self._totals.steps += 1
+            self._totals.draft_tokens += plan.draws.draft_tokens
+            self._totals.verified_positions += len(extended.slots)
             self._totals.computed_tokens += len(plan.token_ids)
         return plan
 
-    def settle(self, plan: Plan, result: StepResult) -> None:
-        """Take in a step's result, except for rows that have changed hands since."""
+    def settle(self, plan: Plan, result: StepResult) -> dict[Sequence, int]:
+        """Take in a step's result, except for rows that have changed hands since.
+
+        Returns how many draft tokens each sequence that had some got right.
+        """
         prefill_seconds = self.compute.settle(self._charges.popleft(), result.seconds)
         self._totals.prefill_seconds += prefill_seconds
         self._totals.decode_seconds += result.seconds - prefill_seconds
         if plan.probes and result.probes:
             self._settle_probes(plan.probes, result.probes)
-        if result.draws:
-            self._settle_draws(plan.draws, result.draws)
+        return self._settle_draws(plan.draws, result.draws) if result.draws else {}
 
     def seconds_in_flight(self) -> float:
         """How long the steps that are not yet settled should take."""
@@ -226,23 +254,42 @@ class Scheduler:
     def _release(self, sequence: Sequence) -> None:
         if sequence in self._queue:
             self._queue.remove(sequence)
+        if self.on_release and self.rows.decoding[sequence.row]:
+            self.on_release(sequence)
         self._residents.release(sequence)
 
-    def _report(self, rows: Ints, finishes: Ints, newest: Alternatives | None = None) -> None:
-        self._output.tokens.append(self.rows.report(rows, finishes, newest))
+    def _report(
+        self, rows: Ints, finishes: Ints, step: tuple[Alternatives, Ints] | None = None
+    ) -> None:
+        self._output.tokens.append(self.rows.report(rows, finishes, step))
         for row in rows[finishes.nonzero()].tolist():
             self._release(self._sequences.pop(self.rows.sequences[row].request.request_id))
 
-    def _settle_draws(self, draws: Draws, picked: Picked) -> None:
-        live = (self.rows.admission[draws.rows] == draws.admissions).nonzero()[0]
-        rows = draws.rows[live]
-        finishes = self.rows.append(rows, picked.token_ids[live], picked.logprobs[live])
-        self._totals.generated_tokens += len(rows)
-        due = (self.rows.streaming[rows] | (finishes > 0)).nonzero()[0]
+    def _settle_draws(self, draws: Draws, picked: Picked) -> dict[Sequence, int]:
+        finishes = self.rows.finishes(draws.rows, draws.offsets, picked.token_ids, picked.logprobs)
+        counts = self.rows.admission[draws.rows] == draws.admissions
+        is_last = (picked.token_ids != draws.proposals) | (finishes > 0)
+        if draws.draft_tokens:
+            ended_before = is_last.cumsum() - is_last
+            counts &= ended_before == ended_before[np.arange(len(counts)) - draws.offsets]
+        kept, last = counts.nonzero()[0], (counts & is_last).nonzero()[0]
+        self.rows.append(
+            draws.rows[kept], draws.offsets[kept], picked.token_ids[kept], picked.logprobs[kept]
+        )
+        self._totals.generated_tokens += len(kept)
+        accepted = {}
+        if draws.draft_tokens:
+            drafted = last[draws.proposals[last - draws.offsets[last]] >= 0]
+            self._residents.drop_rejected(draws.rows[drafted])
+            right = draws.offsets[drafted] + (picked.token_ids == draws.proposals)[drafted]
+            self._totals.accepted_tokens += int(right.sum())
+            sequences = (self.rows.sequences[row] for row in draws.rows[drafted].tolist())
+            accepted = dict(zip(sequences, right.tolist(), strict=True))
+        due = last[self.rows.streaming[draws.rows[last]] | (finishes[last] > 0)]
         if len(due):
-            self._report(
-                rows[due], finishes[due], picked.alternatives and picked.alternatives.at(live[due])
-            )
+            alternatives = (picked.alternatives, due) if picked.alternatives else None
+            self._report(draws.rows[due], finishes[due], alternatives)
+        return accepted
 
     def _settle_probes(self, probes: Probes, picked: Picked) -> None:
         live = self.rows.admission[probes.rows] == probes.admissions

@@ -29,12 +29,25 @@ class SlotWrites:
 
 @dataclass(slots=True)
 class Draws:
-    """Tokens to sample. Equal prompts draw from the same read."""
+    """Tokens to sample. Equal prompts draw from the same read.
+
+    A row with k draft tokens has k + 1 draws, side by side. Each counts only if every draw before
+    it equals its proposal.
+    """
 
     rows: Ints  # [draws]
     admissions: Ints  # [draws]
     reads: Ints  # [draws]
+    offsets: Ints  # [draws]: the draft tokens before this position.
+    proposals: Ints  # [draws]: the draft token for this position, or -1.
+    draft_tokens: int
     alternatives: int
+
+
+@dataclass(slots=True)
+class TokenMasks:
+    draws: Ints  # [masks], ascending.
+    words: Ints  # [masks, vocabulary / 32] int32: a bit for each token that may be drawn.
 
 
 @dataclass(slots=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ramet.api.messages import Ints
-from ramet.api.ragged import run_starts
+from ramet.api.ragged import expand_runs, run_starts
 from ramet.kernels.work_list import Segments, SharedSpans, Tiling
 from ramet.scheduler.plan import NEWEST, Admission, Draws, Plan, Probes, SlotWrites
 from ramet.scheduler.prefix_tree import Node
@@ -57,15 +57,14 @@ class PlanBuilder:
             self._completed.append((sequence, chunk))
         return chunk is not None
 
-    def build(self, decodes: Ints, decode_slots: Ints, previous: Plan | None) -> Plan | None:
-        """`decodes` are rows in ascending order. `previous` is the plan of the step before."""
-        if self._chunks:
-            return self._lay_out(decodes, decode_slots)
-        if not len(decodes):
+    def build(self, decodes: SlotWrites, previous: Plan | None) -> Plan | None:
+        """`decodes` has their rows in ascending order. `previous` is the step before's plan."""
+        if not self._chunks and not len(decodes.rows):
             return None
-        if previous and self._only_decodes(previous, decodes):
-            return self._repeat(previous, decodes, decode_slots)
-        return self._lay_out(decodes, decode_slots)
+        steady = not self._chunks and len(decodes.slots) == len(decodes.rows)
+        if steady and previous and self._only_decodes(previous, decodes.rows):
+            return self._repeat(previous, decodes)
+        return self._lay_out(decodes)
 
     @staticmethod
     def _only_decodes(plan: Plan, decodes: Ints) -> bool:
@@ -75,23 +74,21 @@ class PlanBuilder:
             and bool((plan.slot_writes.rows == decodes).all())
         )
 
-    def _repeat(self, plan: Plan, decodes: Ints, decode_slots: Ints) -> Plan:
+    def _repeat(self, plan: Plan, decodes: SlotWrites) -> Plan:
         segments = Segments(plan.segments.rows, plan.segments.starts + 1, plan.segments.counts)
-        writes = SlotWrites(decodes, plan.slot_writes.starts + 1, segments.counts, decode_slots)
         return Plan(
-            segments, plan.spans, plan.read_counts, segments.starts, plan.token_ids, writes,
+            segments, plan.spans, plan.read_counts, segments.starts, plan.token_ids, decodes,
             [], plan.draws, None, repeats=True,
         )  # fmt: skip
 
-    def _lay_out(self, decodes: Ints, decode_slots: Ints) -> Plan:
-        positions, ones = self._rows.scheduled[decodes], np.ones(len(decodes), np.int64)
+    def _lay_out(self, decodes: SlotWrites) -> Plan:
         of_chunks = [
             (c.sequence.row, c.start, c.end - c.start, c.read_count, c.first_stored)
             for c in self._chunks
         ]
         table = np.concatenate([
             np.array(of_chunks, np.int64).reshape(-1, 5).T,
-            [decodes, positions, ones, ones, positions],
+            [decodes.rows, decodes.starts, decodes.counts, decodes.counts, decodes.starts],
         ], axis=1)  # fmt: skip
         order, spans = self._group(rows=table[0], counts=table[2])
         place = order.argsort()  # Of the chunks, then of the decodes.
@@ -99,7 +96,12 @@ class PlanBuilder:
         last_reads = (read_counts.cumsum() - 1)[place]
 
         token_ids = np.full(counts.sum(), NEWEST, np.int32)
-        for chunk, at in zip(self._chunks, run_starts(counts)[place].tolist(), strict=False):
+        first_tokens = run_starts(counts)[place]
+        if len(decodes.slots) > len(decodes.rows):
+            owner, offset = expand_runs(decodes.counts - 1)
+            drafts = self._rows.tokens[decodes.rows[owner], decodes.starts[owner] + 1 + offset]
+            token_ids[first_tokens[len(self._chunks) + owner] + 1 + offset] = drafts
+        for chunk, at in zip(self._chunks, first_tokens.tolist(), strict=False):
             tokens = chunk.sequence.tokens[chunk.start : chunk.end]
             token_ids[at : at + len(tokens)] = tokens
 
@@ -108,7 +110,7 @@ class PlanBuilder:
         ]
         return Plan(
             Segments(rows, starts, counts), spans, read_counts, first_stored, token_ids,
-            self._slot_writes(decodes, positions, decode_slots), admissions,
+            self._slot_writes(decodes), admissions,
             self._draws(decodes, last_reads), self._probes(last_reads), repeats=False,
         )  # fmt: skip
 
@@ -118,24 +120,33 @@ class PlanBuilder:
         order, spans = group_by_prefix(tips, counts.tolist(), self._tiling)
         return np.array(order), spans
 
-    def _slot_writes(self, decodes: Ints, positions: Ints, decode_slots: Ints) -> SlotWrites:
+    def _slot_writes(self, decodes: SlotWrites) -> SlotWrites:
         rows, starts, ends = np.array(self._slot_runs, np.int64).reshape(-1, 3).T
         runs = [self._rows.slots[row, start:end] for row, start, end in self._slot_runs]
         return SlotWrites(
-            np.concatenate([rows, decodes]),
-            np.concatenate([starts, positions]),
-            np.concatenate([ends - starts, np.ones_like(decodes)]),
-            np.concatenate([*runs, decode_slots]),
+            np.concatenate([rows, decodes.rows]),
+            np.concatenate([starts, decodes.starts]),
+            np.concatenate([ends - starts, decodes.counts]),
+            np.concatenate([*runs, decodes.slots]),
         )
 
-    def _draws(self, decodes: Ints, last_reads: Ints) -> Draws:
+    def _draws(self, decodes: SlotWrites, last_reads: Ints) -> Draws:
         first_draws = [(s.row, chunk) for s, chunk in self._completed if s.request.params]
         first_rows, chunks = np.array(first_draws, np.int64).reshape(-1, 2).T
-        reads = np.concatenate([last_reads[chunks], last_reads[len(self._chunks) :]])
-        by_read = reads.argsort(kind="stable")
-        rows = np.concatenate([first_rows, decodes])[by_read]
-        alternatives = int(self._rows.alternatives[rows].max(initial=0))
-        return Draws(rows, self._rows.admission[rows], reads[by_read], alternatives)
+        ends = np.concatenate([last_reads[chunks], last_reads[len(self._chunks) :]])
+        counts = np.concatenate([np.ones_like(first_rows), decodes.counts])
+        by_read = ends.argsort(kind="stable")
+        owner, offsets = expand_runs(counts[by_read])
+        owner = by_read[owner]
+        rows = np.concatenate([first_rows, decodes.rows])[owner]
+        still_to_come = counts[owner] - 1 - offsets
+        proposals, drafted = np.full(len(rows), -1), still_to_come.nonzero()[0]
+        cells = rows[drafted], self._rows.length[rows[drafted]] + offsets[drafted]
+        proposals[drafted] = self._rows.tokens[cells]
+        return Draws(
+            rows, self._rows.admission[rows], ends[owner] - still_to_come, offsets, proposals,
+            len(drafted), int(self._rows.alternatives[rows].max(initial=0)),
+        )  # fmt: skip
 
     def _probes(self, last_reads: Ints) -> Probes | None:
         owners, reads, token_ids = [], [], []

@@ -3,6 +3,8 @@
 import numpy as np
 
 from ramet.api.messages import Ints
+from ramet.api.ragged import expand_runs
+from ramet.scheduler.plan import SlotWrites
 from ramet.scheduler.prefix_tree import Node, PrefixTree
 from ramet.scheduler.rows import Rows
 from ramet.scheduler.sequence import Sequence
@@ -58,10 +60,23 @@ class Residents:
             sequence.tip = self._tree.grow(sequence.tip, sequence.tokens[start:end].copy(), slots)
             self._promised -= end - start
 
-    def extend_decodes(self, decodes: Ints) -> Ints:
-        slots = self._tree.allocate(len(decodes))
-        self._rows.slots[decodes, self._rows.scheduled[decodes]] = slots
-        return slots
+    def extend_decodes(self, decodes: Ints, drafts: Ints | None) -> SlotWrites:
+        """Slots for each row's next position and, by row, for its `drafts` after that."""
+        starts = self._rows.scheduled[decodes]
+        counts, cells = np.ones_like(decodes), (decodes, starts)
+        if drafts is not None:
+            counts += drafts[decodes]
+            owner, offset = expand_runs(counts)
+            cells = decodes[owner], starts[owner] + offset
+        slots = self._rows.slots[cells] = self._tree.allocate(len(cells[0]))
+        return SlotWrites(decodes, starts, counts, slots)
+
+    def drop_rejected(self, decodes: Ints) -> None:
+        """Take back the slots past each row's newest token. Nothing may be in flight."""
+        kept = self._rows.length[decodes] - 1
+        owner, offset = expand_runs(self._rows.scheduled[decodes] - kept)
+        self._tree.deallocate(self._rows.slots[decodes[owner], kept[owner] + offset])
+        self._rows.scheduled[decodes] = kept
 
     def release(self, sequence: Sequence) -> None:
         """The one way out of a row. Generated tokens enter the tree here."""

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from ramet.api.messages import Alternatives, EngineLimits, Finish, Ints, Tokens
+from ramet.api.messages import Alternatives, EngineLimits, Finish, Floats, Ints, Tokens
 from ramet.api.ragged import expand_runs
 from ramet.scheduler.sequence import Sequence
 
@@ -43,6 +43,8 @@ class Rows:
         self.cached_tokens = np.zeros(count, np.int64)
         self.alternatives = np.zeros(count, np.int64)
         self.decoding = np.zeros(count, np.bool_)
+        self.constrained = np.zeros(count, np.bool_)
+        self.horizon = np.zeros(count, np.int64)  # -1 where the request sets none.
         self.streaming = np.zeros(count, np.bool_)
         self.stop_ids = np.full((count, 0), -1, np.int32)  # Padded with -1.
         self._stop_counts = np.zeros(count, np.int64)
@@ -67,6 +69,10 @@ class Rows:
             context = self._limits.max_model_len
             self.max_length[row] = min(
                 len(request.prompt) + (params.max_tokens or context), context
+            )
+            self.constrained[row] = sequence.constraint is not None
+            self.horizon[row] = (
+                -1 if params.speculation_horizon is None else params.speculation_horizon
             )
             self.alternatives[row] = params.logprobs or 0
             # Alternatives are too large to keep, so they leave in the step that makes them.
@@ -93,25 +99,40 @@ class Rows:
     def runnable_decodes(self) -> Ints:
         return (self.decoding & (self.scheduled + 1 < self.max_length)).nonzero()[0]
 
-    def append(self, rows: Ints, token_ids: Ints, logprobs: NDArray[Any]) -> Ints:
-        """Record one sampled token for each row, and return each row's `Finish`."""
-        positions = self.length[rows]
-        self.tokens[rows, positions] = token_ids
-        self.logprobs[rows, positions] = logprobs
-        self.length[rows] = positions + 1
+    def put_drafts(self, drafts: dict[Sequence, Ints]) -> Ints:
+        """Write them after their rows' newest tokens. Returns their lengths, by row."""
+        counts = np.zeros_like(self.length)
+        for sequence, tokens in drafts.items():
+            row, length = sequence.row, self.length[sequence.row]
+            self.tokens[row, length : length + len(tokens)] = tokens
+            counts[row] = len(tokens)
+        return counts
+
+    def finishes(self, rows: Ints, offsets: Ints, token_ids: Ints, logprobs: Floats) -> Ints:
+        """The `Finish` that each token would be, `offsets` after its row's newest."""
         finishes = np.zeros(len(rows), np.int8)
-        finishes[positions + 1 == self.max_length[rows]] = Finish.LENGTH.value
+        finishes[self.length[rows] + offsets + 1 == self.max_length[rows]] = Finish.LENGTH.value
         finishes[(self.stop_ids[rows] == token_ids[:, None]).any(axis=1)] = Finish.STOP.value
         finishes[~np.isfinite(logprobs)] = Finish.NOT_FINITE.value
         return finishes
 
-    def report(self, rows: Ints, finishes: Ints, newest: Alternatives | None = None) -> Tokens:
-        """Hand over unreported tokens. `newest` belongs to each row's last token."""
+    def append(self, rows: Ints, offsets: Ints, token_ids: Ints, logprobs: Floats) -> None:
+        positions = self.length[rows] + offsets
+        self.tokens[rows, positions] = token_ids
+        self.logprobs[rows, positions] = logprobs
+        np.maximum.at(self.length, rows, positions + 1)
+
+    def report(
+        self, rows: Ints, finishes: Ints, step: tuple[Alternatives, Ints] | None = None
+    ) -> Tokens:
+        """Hand over unreported tokens. `step` has alternatives, and each row's last among them."""
         first = self.reported[rows]
         counts = self.length[rows] - first
         self.reported[rows] += counts
         owners, offsets = expand_runs(counts)
         cells = rows[owners], first[owners] + offsets
+        # Rows that want none may have older tokens to report, and get any.
+        alternatives = step and step[0].at(np.maximum((step[1] + 1 - counts)[owners] + offsets, 0))
         return Tokens(
             self.request_id[rows],
             counts,
@@ -119,7 +140,7 @@ class Rows:
             self.cached_tokens[rows],
             self.tokens[cells],
             self.logprobs[cells],
-            newest and newest.at(owners),
+            alternatives,
             self.weight_version,
         )
 

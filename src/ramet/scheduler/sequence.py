@@ -1,6 +1,7 @@
 """A request, from its arrival to its end, across preemptions."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from ramet.api.messages import EngineRequest, Ints
 from ramet.scheduler.prefix_tree import Node
@@ -19,6 +20,10 @@ class Sequence:
     row: int = -1
     tip: Node | None = None
     slots_sent: int = 0  # How much of its row's slot table the device has.
+
+    constraint: Any = None  # The engine's record of a structured output's progress.
+    accepted_drafts: float = 0.0  # Recent draft tokens, of `tried_drafts`.
+    tried_drafts: float = 0.0
 
     # What the policies order prefills by.
     arrived_at: float = 0.0  # On the device's clock.

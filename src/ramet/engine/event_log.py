@@ -1,0 +1,89 @@
+"""Writes what the scheduler decides as JSON lines. No token of a prompt or an output is in them."""
+
+import hashlib
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ramet.api.errors import InvalidInputError
+from ramet.api.options import EngineOptions
+from ramet.scheduler.plan import NEWEST, Plan
+from ramet.speculation.speculator import Proposal
+
+
+class EventLog:
+    def __init__(self, path: Path, options: EngineOptions) -> None:
+        rank, size = options.data_parallel_rank, options.data_parallel_size
+        if size > 1:
+            path = path.with_name(f"{path.stem}.dp{rank}{path.suffix}")
+        try:
+            self._file = path.open("a", encoding="utf-8")
+        except OSError as error:
+            raise InvalidInputError(f"cannot write event_log: {error}") from None
+        # The first tensor-parallel rank plans for all of them.
+        self._ranks = {
+            "dp_rank": rank,
+            "dp_size": size,
+            "tp_rank": 0,
+            "tp_size": options.tensor_parallel_size,
+            "ep_rank": 0,
+            "ep_size": 1,
+        }
+        self._epoch = -1
+        self._summary: dict[str, int] = {}
+
+    def planned(self, plan: Plan, proposal: Proposal | None) -> None:
+        self._epoch += 1
+        if proposal:
+            self._write("candidate_truncate", _truncation(proposal))
+        if not plan.repeats:
+            decodes = int((plan.token_ids == NEWEST).sum())
+            self._summary = {
+                "requests": len(plan.segments.rows),
+                "tokens": len(plan.token_ids),
+                "decodes": decodes,
+                "draft_tokens": plan.draws.draft_tokens,
+                "verified_positions": decodes + plan.draws.draft_tokens,
+                "prefill_tokens": len(plan.token_ids) - decodes - plan.draws.draft_tokens,
+                "reads": int(plan.read_counts.sum()),
+                "shared_spans": len(plan.spans.lows),
+            }
+        self._write("schedule", {"plan": self._summary})
+
+    def flush(self) -> None:
+        self._file.flush()
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _write(self, event: str, fields: dict[str, Any]) -> None:
+        head = {"event": event, "epoch": self._epoch, "time": time.time()}
+        self._file.write(json.dumps(head | self._ranks | fields) + "\n")
+
+
+def _truncation(proposal: Proposal) -> dict[str, Any]:
+    requests = [sequence.request for sequence in proposal.drafts]
+    before = np.array([len(draft.tokens) for draft in proposal.drafts.values()])
+    table = np.array(
+        [[request.request_id for request in requests], before, proposal.horizons], "<i8"
+    )
+    return {
+        "candidate_count": len(requests),
+        "digest": hashlib.sha256(table[:, table[0].argsort()].tobytes()).hexdigest()[:16],
+        "before_k_histogram": _histogram(before),
+        "after_k_histogram": _histogram(proposal.horizons),
+        "structured_output_request_ids": [
+            request.request_id
+            for request in requests
+            if request.params and request.params.structured_outputs
+        ],
+    }
+
+
+def _histogram(lengths: np.ndarray) -> dict[str, int]:
+    return {
+        str(length): count for length, count in enumerate(np.bincount(lengths).tolist()) if count
+    }

@@ -1,0 +1,1 @@
+"""Drafters: they guess the next tokens, which the scheduler may have the model verify."""
