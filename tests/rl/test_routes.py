@@ -112,7 +112,7 @@ def test_bad_requests_name_their_cause(server):
     assert_error(roll_out(server, [256]), 400, "256")
     assert_error(roll_out(server, beam_width=2), 400, "beam_width")
     assert_error(roll_out(server, n=129), 400, "max_n")
-    assert_error(roll_out(server, stop=["a"] * 65), 400, "stop takes")
+    assert_error(roll_out(server, stop=["a"] * 65), 400, "up to 64 strings")
     assert_error(server.http.post("/pause?mode=soon"), 400, "mode")
     assert_error(server.http.post("/sleep?level=3"), 400, "level")
     assert_error(server.http.post("/sleep?levl=2"), 400, "levl is not supported")

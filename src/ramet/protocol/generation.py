@@ -24,9 +24,9 @@ _SAME: dict[str, Any] = {
     if name not in _DIFFERENT and name != "detokenize"
 }
 if TYPE_CHECKING:
-    _SamplingFields = WorkRequest
+    _SamplingFields = Wire
 else:
-    _SamplingFields = create_model("_SamplingFields", __base__=WorkRequest, **_SAME)
+    _SamplingFields = create_model("_SamplingFields", __base__=Wire, **_SAME)
 
 _Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARACTERS)]
 _DISTINCT = AfterValidator(lambda ids: [*dict.fromkeys(ids)])  # The engine reads them by sample.
@@ -46,7 +46,9 @@ class ResponseFormat(Wire):
     type: Literal["text"]
 
 
-class GenerationRequest(_SamplingFields):
+class WireSampling(_SamplingFields):
+    """The sampling parameters, within the limits of one request."""
+
     n: Annotated[int, Field(ge=1)] = 1
     stop: Annotated[
         _Stop | Annotated[list[_Stop], Field(max_length=MAX_STOPS, fail_fast=True)],
@@ -61,6 +63,14 @@ class GenerationRequest(_SamplingFields):
     logit_bias: Annotated[dict[NonNegativeInt, float], FAIL_EARLY] | None = None
     """Added to the logits of these token ids."""
 
+    def _sampling_params(self, **own: Any) -> SamplingParams:
+        """Fields that the request leaves out, and those of `own` that are None, stay unset."""
+        names = self.model_fields_set & {*_SAME, *_LIMITED}
+        given = {name: getattr(self, name) for name in names}
+        return SamplingParams(**given, **{k: v for k, v in own.items() if v is not None})
+
+
+class GenerationRequest(WireSampling, WorkRequest):
     stream: bool = False
     stream_options: StreamOptions | None = None
     response_format: ResponseFormat | None = None
@@ -78,12 +88,6 @@ class GenerationRequest(_SamplingFields):
     @abstractmethod
     def prepare(self, served: ServedModel, request_id: str, stream: bool) -> "Reply":
         """Tokenises. With `stream` the reply's job yields deltas, and still has a whole result."""
-
-    def _sampling_params(self, **own: Any) -> SamplingParams:
-        """Fields that the request leaves out, and those of `own` that are None, stay unset."""
-        names = self.model_fields_set & {*_SAME, *_LIMITED}
-        given = {name: getattr(self, name) for name in names}
-        return SamplingParams(**given, **{k: v for k, v in own.items() if v is not None})
 
 
 class Reply(ABC):

@@ -1,48 +1,44 @@
 """`/inference/v1/generate`: token ids in and out, as vLLM has it."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field, NonNegativeInt, PositiveInt
 
 from ramet.api.results import CompletionOutput, RequestOutput
 from ramet.api.sampling import SamplingParams
 from ramet.front.generation import GenerationJob
-from ramet.protocol.limits import MAX_STOP_CHARACTERS, MAX_STOP_TOKENS, MAX_STOPS
+from ramet.protocol.generation import WireSampling
 from ramet.protocol.logprobs import logprob_content, name_by_id
 from ramet.protocol.served import ServedModel
 from ramet.protocol.wire import Json, TokenIds, WorkRequest
 
-_FINAL_ONLY = 2  # vLLM's `output_kind` for a reply that is not streamed.
+
+class RolloutSampling(WireSampling):
+    max_tokens: PositiveInt | None = None
+    logprobs: NonNegativeInt | None = None
+    prompt_logprobs: NonNegativeInt | None = None
+    output_kind: Literal[2] = 2
+    """vLLM's name for a reply that comes whole."""
+
+    detokenize: bool = False
+    """Has no effect, as the reply has no text."""
+
+    def params(self) -> SamplingParams:
+        return self._sampling_params(
+            max_tokens=self.max_tokens,
+            logprobs=self.logprobs,
+            prompt_logprobs=self.prompt_logprobs,
+            detokenize=bool(self.stop),
+        )
 
 
 class RolloutRequest(WorkRequest):
     token_ids: Annotated[TokenIds, Field(min_length=1)]
-    sampling_params: SamplingParams = SamplingParams()
+    sampling_params: RolloutSampling = Field(default_factory=RolloutSampling)
     request_id: Annotated[str, Field(max_length=1024)] | None = None
     """Is returned as it is."""
 
     stream: Literal[False] = False
-
-    @field_validator("sampling_params", mode="before")
-    @classmethod
-    def _as_declared(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        fields = {name: value for name, value in given.items() if value is not None}
-        if fields.pop("output_kind", _FINAL_ONLY) != _FINAL_ONLY:
-            raise ValueError(f"output_kind must be {_FINAL_ONLY}: the reply comes whole")
-        # The reply has no text, so only stop strings need any.
-        return fields | {"detokenize": bool(fields.get("stop"))}
-
-    @field_validator("sampling_params")
-    @classmethod
-    def _within_limits(cls, params: SamplingParams) -> SamplingParams:
-        longest = max(map(len, params.stop), default=0)
-        if len(params.stop) > MAX_STOPS or longest > MAX_STOP_CHARACTERS:
-            raise ValueError(f"stop takes {MAX_STOPS} strings of {MAX_STOP_CHARACTERS} characters")
-        if len(params.stop_token_ids) > MAX_STOP_TOKENS:
-            raise ValueError(f"stop_token_ids takes at most {MAX_STOP_TOKENS}")
-        return params
 
     @property
     def sequences(self) -> int:
@@ -53,7 +49,7 @@ class RolloutRequest(WorkRequest):
         served.check_samples(self.sequences)
 
     def prepare(self, served: ServedModel) -> GenerationJob:
-        params = self.sampling_params
+        params = self.sampling_params.params()
         return served.intake.generate([self.token_ids], params, self.priority, self.cache_salt)
 
     def answer(self, result: RequestOutput, request_id: str) -> Json:
