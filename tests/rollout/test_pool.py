@@ -1,6 +1,7 @@
 import asyncio
 import os
 import time
+import zlib
 from dataclasses import replace
 
 import numpy as np
@@ -16,7 +17,7 @@ from ramet.rollout.placement import gpu_index
 from support.models import Reference, random_tokens
 
 PROMPTS = [random_tokens(seed, 10 + 3 * seed) for seed in range(6)]
-UNSEEDED = SamplingParams(max_tokens=8, logprobs=0, detokenize=False)
+UNSEEDED = SamplingParams(max_tokens=8, ignore_eos=True, logprobs=0, detokenize=False)
 SEEDED = UNSEEDED.replace(n=2, seed=1)
 SMALL = {"kv_cache_tokens": 2048, "max_num_seqs": 16}
 
@@ -36,10 +37,14 @@ def pool(cluster, tiny_folder, policy_folder):
 
 
 @pytest.fixture
-def new_weights(tiny_folder):
+def new_weights(tiny_folder, request):
     """Unlike any that an engine has had."""
     weights = Reference(tiny_folder).model.state_dict()
-    return {name: tensor + 0.05 * torch.randn_like(tensor) for name, tensor in weights.items()}
+    generator = torch.Generator().manual_seed(zlib.crc32(request.node.name.encode()))
+    return {
+        name: tensor + 0.05 * torch.randn(tensor.shape, generator=generator)
+        for name, tensor in weights.items()
+    }
 
 
 def assert_same(results, expected):

@@ -65,8 +65,9 @@ def test_wrappers_leave_no_prefix(folder, one_rank):
     assert [name for name, _ in trainer_weights(wrapped)] == names
 
 
-def test_shards_are_gathered(folder, one_rank):
-    model = adapted(folder, target_modules="all-linear")
+@pytest.mark.parametrize("use_dora", [False, True])
+def test_shards_are_gathered(folder, one_rank, use_dora):
+    model = adapted(folder, target_modules="all-linear", use_dora=use_dora)
     expected = model(TOKENS).logits
     weights = list(trainer_weights(fully_shard(model, mesh=one_rank)))
     assert {type(tensor) for _, tensor in weights} == {torch.Tensor}

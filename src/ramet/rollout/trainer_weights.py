@@ -69,20 +69,21 @@ class _Walk:
 
 def _merged(layer: Any, prefix: str) -> Weights:
     """Never in place: unmerging would leave rounding errors in the frozen weights."""
-    tensors = {name: _whole(value) for name, value in layer.get_base_layer().named_parameters()}
+    tensors = dict(layer.get_base_layer().named_parameters())
     for adapter in _active(layer, "lora_A") + _active(layer, "lora_embedding_A"):
         if adapter in layer.merged_adapters:
             continue
         weight = tensors["weight"]
-        if variant := layer.lora_variant.get(adapter):  # Such as DoRA.
+        if variant := layer.lora_variant.get(adapter):  # Such as DoRA, which works on shards.
             tensors["weight"] = variant.merge_safe(layer, adapter, weight)
         else:
-            tensors["weight"] = (weight + _whole(layer.get_delta_weight(adapter))).to(weight.dtype)
+            merged = _whole(weight) + _whole(layer.get_delta_weight(adapter))
+            tensors["weight"] = merged.to(weight.dtype)
         if layer.lora_bias.get(adapter):
             shift = _whole(layer.lora_B[adapter].bias) * layer.scaling[adapter]
-            tensors["bias"] = tensors.get("bias", 0) + shift
+            tensors["bias"] = _whole(tensors.get("bias", torch.zeros_like(shift))) + shift
     for name, tensor in tensors.items():
-        yield prefix + name, tensor
+        yield prefix + name, _whole(tensor)
 
 
 def _active(layer: Any, holder: str) -> list[str]:
