@@ -8,6 +8,8 @@ from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 from ramet.api.settings import Settings
 
 MAX_GRAMMAR_CHARACTERS = 200_000
+# Given free whitespace, a model can write it for ever.
+JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 Source = Annotated[str, Field(min_length=1, max_length=MAX_GRAMMAR_CHARACTERS)]
 
 
@@ -22,7 +24,7 @@ class StructuredOutputsParams(Settings):
     """Exactly one of the fields."""
 
     json_schema: Annotated[Source | None, BeforeValidator(_as_json_text)] = Field(
-        None, validation_alias=AliasChoices("json", "json_schema")
+        default=None, validation_alias=AliasChoices("json", "json_schema")
     )
     """A JSON schema, as a dictionary or as text. Also spelled `json`."""
 

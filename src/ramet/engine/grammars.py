@@ -1,5 +1,6 @@
 """Structured output through llguidance: compiles grammars off the loop, and builds token masks."""
 
+import json
 from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property, lru_cache
@@ -10,7 +11,7 @@ import numpy as np
 
 from ramet.api.errors import InvalidInputError
 from ramet.api.messages import EngineLimits, EngineRequest
-from ramet.api.structured import StructuredOutputsParams
+from ramet.api.structured import JSON_LAYOUT, StructuredOutputsParams
 from ramet.scheduler.plan import Draws, TokenMasks
 from ramet.scheduler.rows import Rows
 
@@ -19,6 +20,9 @@ if TYPE_CHECKING:
 
 COMPILER_THREADS = 4
 COMPILED_GRAMMARS = 64
+# Where only one text can follow, llguidance would force its usual tokens. If that text spells a
+# control token, they are the control token, which breaks the grammar or ends the output.
+_WITHOUT_FORCING = {"lark_grammar": '%llguidance {"no_forcing": true}\nstart: @output'}
 
 
 def build_grammar(wanted: StructuredOutputsParams) -> str:
@@ -26,18 +30,15 @@ def build_grammar(wanted: StructuredOutputsParams) -> str:
     from llguidance import LLMatcher, grammar_from
 
     if wanted.json_schema:
-        # Given free whitespace, a model can write it for ever.
-        return LLMatcher.grammar_from_json_schema(
-            wanted.json_schema,
-            {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "},
-        )
-    if wanted.choice:
-        return grammar_from("choice", list(wanted.choice))  # type: ignore[arg-type]
-    return (
-        grammar_from("regex", wanted.regex)
-        if wanted.regex
-        else grammar_from("grammar", wanted.grammar or "")
-    )
+        whole = LLMatcher.grammar_from_json_schema(wanted.json_schema, JSON_LAYOUT)
+        (inner,) = json.loads(whole)["grammars"]
+    elif wanted.regex:
+        (inner,) = json.loads(grammar_from("regex", wanted.regex))["grammars"]
+    elif wanted.choice:
+        inner = {"lark_grammar": grammar_from("choice", json.dumps(wanted.choice))}
+    else:
+        inner = {"lark_grammar": grammar_from("grammar", wanted.grammar or "")}
+    return json.dumps({"grammars": [_WITHOUT_FORCING, inner | {"name": "output"}]})
 
 
 def check_grammar(wanted: StructuredOutputsParams, name: str) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import accumulate, pairwise, starmap
 from typing import Any
 
-from ramet.api.errors import EngineError
+from ramet.api.errors import EngineError, InvalidInputError, RametError
 from ramet.api.messages import Finish, Ints, StepInput, StepOutput, Tokens
 from ramet.front.job import Job
 
@@ -53,7 +53,7 @@ class Collector:
         self._jobs.update(dict.fromkeys(ids, job))
         self._input.requests += job.requests
 
-    def abort(self, job: Job[Any], error: EngineError | None = None) -> None:
+    def abort(self, job: Job[Any], error: RametError | None = None) -> None:
         """Ends the job now. With `error` it has no result; without, it keeps what it has."""
         if job.done:
             return
@@ -99,7 +99,8 @@ class Collector:
             changed.add(job)
             index = request_id - job.requests[0].request_id
             if finish in _FAILURES:
-                self.abort(job, EngineError(_FAILURES[finish]))
+                kind = InvalidInputError if finish == Finish.BAD_GRAMMAR else EngineError
+                self.abort(job, kind(_FAILURES[finish]))
             elif job.add_tokens(index, tokens, span, finish, cached):
                 del self._jobs[request_id]
                 job.unfinished -= 1

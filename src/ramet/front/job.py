@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import Generic, TypeVar
 
-from ramet.api.errors import EngineError
+from ramet.api.errors import EngineError, RametError
 from ramet.api.messages import EngineRequest, Finish, Scores, Tokens
 
 Result = TypeVar("Result")
@@ -15,7 +15,7 @@ class Job(ABC, Generic[Result]):
     def __init__(self, requests: list[EngineRequest]) -> None:
         self.requests = requests
         self.unfinished = len(requests)
-        self.error: EngineError | None = None
+        self.error: RametError | None = None
 
     @property
     def done(self) -> bool:
