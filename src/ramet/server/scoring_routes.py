@@ -1,6 +1,8 @@
 """Reranking and label scores."""
 
-from fastapi import APIRouter, Request, Response
+from contextlib import suppress
+
+from fastapi import APIRouter, Depends, Request, Response
 
 from ramet.protocol.rerank import RerankRequest
 from ramet.protocol.score import ScoreRequest
@@ -11,12 +13,20 @@ from ramet.server.service import Service, Visit
 def scoring_routes(service: Service) -> APIRouter:
     router = APIRouter()
 
-    @router.post("/rerank")
-    @router.post("/v1/rerank")
+    async def count_documents(request: Request) -> None:
+        """Runs before the body is validated, which takes seconds if it has a great many."""
+        documents = None
+        with suppress(ValueError, RecursionError, AttributeError):  # Validation will say why.
+            documents = (await request.json()).get("documents")
+        if isinstance(documents, list):
+            service.backend.served.check_documents(len(documents), "documents")
+
+    @router.post("/rerank", dependencies=[Depends(count_documents)])
+    @router.post("/v1/rerank", dependencies=[Depends(count_documents)])
     async def rerank(body: RerankRequest, request: Request) -> Response:
         return await _rerank(service, body, request.scope["visit"], version=1)
 
-    @router.post("/v2/rerank")
+    @router.post("/v2/rerank", dependencies=[Depends(count_documents)])
     async def rerank_v2(body: RerankRequest, request: Request) -> Response:
         return await _rerank(service, body, request.scope["visit"], version=2)
 
