@@ -16,6 +16,7 @@ def server(chat_folder, tmp_path_factory):
         *("--served-model-name", "tiny", "--served-model-name", "org/alias", "--enable-control"),
         *("--kv-cache-tokens", 1024, "--max-queue-length", 600, "--max-n", 64),
         *("--max-documents", 50, "--max-body-bytes", 200_000),
+        *("--speculative-config", '{"method": "suffix"}'),
     ]
     log = tmp_path_factory.mktemp("server") / "log"
     with Server(chat_folder, log, *flags, key="sesame") as running:

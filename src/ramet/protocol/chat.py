@@ -10,10 +10,11 @@ from ramet.api.results import CompletionDelta, CompletionOutput, RequestOutput
 from ramet.front.generation import GenerationJob
 from ramet.front.model_defaults import fill_unset
 from ramet.protocol.conversation import Messages, TemplateFields
+from ramet.protocol.forced_calls import call_grammar
 from ramet.protocol.generation import GenerationRequest, Reply
 from ramet.protocol.logprobs import chat_logprobs
 from ramet.protocol.served import ServedModel
-from ramet.protocol.turn_parser import THINK, TurnParser
+from ramet.protocol.turn_parser import THINK, TurnParser, TurnParts
 from ramet.protocol.wire import Json, Many
 
 
@@ -44,6 +45,17 @@ class ChatRequest(GenerationRequest, TemplateFields):
             raise ValueError("top_logprobs needs logprobs=true")
         return self
 
+    @model_validator(mode="after")
+    def _check_tools(self) -> Self:
+        if self.offered_tools and self.output_format:
+            raise ValueError("response_format and structured_outputs need tool_choice=none")
+        if self.tool_choice == "auto" and any(tool.function.strict for tool in self.offered_tools):
+            raise ValueError(
+                "strict needs a required or named tool_choice: "
+                "with auto, arguments are not held to their schema"
+            )
+        return self
+
     @property
     def sequences(self) -> int:
         return self.n
@@ -53,6 +65,11 @@ class ChatRequest(GenerationRequest, TemplateFields):
             max_tokens=self.max_completion_tokens or self.max_tokens,
             logprobs=self.top_logprobs if self.logprobs else None,
         )
+        if functions := self.forced_functions:
+            several = self.tool_choice == "required" and self.parallel_tool_calls
+            grammar = call_grammar(functions, several, served.intake.tokenizer)
+            # The tags may be special tokens, and the grammar allows no others.
+            given = given.replace(structured_outputs=grammar, skip_special_tokens=False)
         params = fill_unset(given, served.chat_defaults)
         messages, options = self._for_template(self.messages, served)
         job = served.intake.chat(
@@ -72,7 +89,10 @@ class ChatReply(Reply):
         super().__init__(request, served, request_id, job)
         self._names = served.token_names
         self._parallel_calls = request.parallel_tool_calls
-        thinking = (job.results[0].prompt or "").rstrip().endswith(THINK)
+        # A grammar holds from the first token, so it leaves no room for reasoning.
+        self._verbatim = request.output_format is not None
+        opened = (job.results[0].prompt or "").rstrip().endswith(THINK)
+        thinking = opened and not request.forced_functions
         reads_calls = bool(request.offered_tools)
         self._parsers: dict[int, TurnParser] = defaultdict(
             lambda: TurnParser(thinking, reads_calls)
@@ -103,7 +123,10 @@ class ChatReply(Reply):
 
     def _read(self, index: int, output: CompletionOutput) -> Json:
         """The message's fields that this text adds to."""
-        parts = self._parsers[index].add(output.text, last=output.finish_reason is not None)
+        if self._verbatim:
+            parts = TurnParts(content=output.text)
+        else:
+            parts = self._parsers[index].add(output.text, last=output.finish_reason is not None)
         fields: Json = {}
         if parts.reasoning:  # Clients know it by either name.
             fields["reasoning_content"] = fields["reasoning"] = parts.reasoning

@@ -1,9 +1,9 @@
 """Messages and tools, and what a chat template is given for them."""
 
 import json
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, JsonValue
+from pydantic import BeforeValidator, Field, JsonValue, model_validator
 
 from ramet.api.chat import ChatOptions
 from ramet.api.errors import InvalidInputError
@@ -83,9 +83,8 @@ class Function(Wire):
     name: Annotated[str, Field(min_length=1)]
     description: str | None = None
     parameters: _Object | None = None
-    strict: Annotated[
-        Literal[False] | None, expecting("false: arguments are not held to their schema")
-    ] = None
+    strict: bool | None = None
+    """Needs a `tool_choice` that forces a call."""
 
 
 class Tool(Wire):
@@ -93,21 +92,45 @@ class Tool(Wire):
     function: Function
 
 
+class FunctionName(Wire):
+    name: str
+
+
+class NamedTool(Wire):
+    type: Literal["function"]
+    function: FunctionName
+
+
 class TemplateFields(Wire):
     """The fields beside `messages` that shape a chat prompt."""
 
     tools: Many[Tool] | None = None
     tool_choice: Annotated[
-        Literal["auto", "none"], expecting("auto or none: forcing a call is not supported")
+        Literal["auto", "none", "required"] | NamedTool,
+        expecting('auto, none, required or {"type": "function", "function": {"name": ...}}'),
     ] = "auto"
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template_kwargs: _Object | None = None
     """More variables for the template, such as `enable_thinking`."""
 
+    @model_validator(mode="after")
+    def _check_tool_choice(self) -> Self:
+        if self.tool_choice not in ("auto", "none") and not self.forced_functions:
+            raise ValueError("tool_choice forces a call to a function that is not in tools")
+        return self
+
+    @property
+    def forced_functions(self) -> list[Function]:
+        """The reply must call one of these, if there are any."""
+        functions = [tool.function for tool in self.offered_tools]
+        if isinstance(choice := self.tool_choice, NamedTool):
+            return [function for function in functions if function.name == choice.function.name]
+        return functions if choice == "required" else []
+
     @property
     def offered_tools(self) -> list[Tool]:
-        return self.tools if self.tools and self.tool_choice == "auto" else []
+        return self.tools if self.tools and self.tool_choice != "none" else []
 
     def _for_template(
         self, messages: list[Message], served: ServedModel

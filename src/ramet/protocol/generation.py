@@ -11,13 +11,14 @@ from ramet.api.fairness import expecting
 from ramet.api.results import CompletionDelta, CompletionOutput, RequestOutput
 from ramet.api.sampling import SamplingParams
 from ramet.front.generation import GenerationJob
+from ramet.protocol.formats import ResponseFormat, StructuredOutputs
 from ramet.protocol.limits import MAX_STOP_CHARACTERS, MAX_STOP_TOKENS, MAX_STOPS
 from ramet.protocol.served import ServedModel
 from ramet.protocol.wire import FAIL_EARLY, Json, Many, TokenIds, Wire, WorkRequest
 
 # The other sampling parameters have the same names, types and meanings on the wire.
 _LIMITED = {"n", "stop", "stop_token_ids", "allowed_token_ids", "logit_bias"}
-_DIFFERENT = {*_LIMITED, "max_tokens", "logprobs", "prompt_logprobs"}
+_DIFFERENT = {*_LIMITED, "max_tokens", "logprobs", "prompt_logprobs", "structured_outputs"}
 _SAME: dict[str, Any] = {
     name: (field.annotation, field)
     for name, field in SamplingParams.model_fields.items()
@@ -42,10 +43,6 @@ class StreamOptions(Wire):
     include_obfuscation: Literal[False] = False
 
 
-class ResponseFormat(Wire):
-    type: Literal["text"]
-
-
 class WireSampling(_SamplingFields):
     """The sampling parameters, within the limits of one request."""
 
@@ -63,10 +60,18 @@ class WireSampling(_SamplingFields):
     logit_bias: Annotated[dict[NonNegativeInt, float], FAIL_EARLY] | None = None
     """Added to the logits of these token ids."""
 
+    structured_outputs: StructuredOutputs | None = None
+
+    @property
+    def output_format(self) -> StructuredOutputs | None:
+        return self.structured_outputs
+
     def _sampling_params(self, **own: Any) -> SamplingParams:
         """Fields that the request leaves out, and those of `own` that are None, stay unset."""
         names = self.model_fields_set & {*_SAME, *_LIMITED}
         given = {name: getattr(self, name) for name in names}
+        if wanted := self.output_format:
+            given["structured_outputs"] = wanted.params()
         return SamplingParams(**given, **{k: v for k, v in own.items() if v is not None})
 
 
@@ -80,6 +85,17 @@ class GenerationRequest(WireSampling, WorkRequest):
         if self.stream_options is not None and not self.stream:
             raise ValueError("stream_options needs stream=true")
         return self
+
+    @model_validator(mode="after")
+    def _check_one_format(self) -> Self:
+        if self.structured_outputs and self.response_format and self.response_format.type != "text":
+            raise ValueError("give either response_format or structured_outputs")
+        return self
+
+    @property
+    def output_format(self) -> StructuredOutputs | None:
+        asked = self.response_format.as_structured_outputs() if self.response_format else None
+        return asked or self.structured_outputs
 
     def check(self, served: ServedModel) -> None:
         super().check(served)

@@ -49,6 +49,8 @@ class _EngineMetrics(Collector):
             ("prefix_cache_hits", stats.cached_tokens, "Prompt tokens that did not have to run."),
             ("generation_tokens", stats.generated_tokens, "Generated tokens."),
             ("computed_tokens", stats.computed_tokens, "Positions that ran through the model."),
+            ("draft_tokens", stats.draft_tokens, "Draft tokens that the model verified."),
+            ("accepted_tokens", stats.accepted_tokens, "Draft tokens that the model accepted."),
             ("num_preemptions", stats.preemptions, "Sequences that gave up their cache room."),
             ("steps", stats.steps, "Engine steps."),
         ):
