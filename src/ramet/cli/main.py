@@ -10,6 +10,7 @@ from ramet.api.errors import InvalidInputError, RametError
 from ramet.cli.generate import generate
 from ramet.cli.rerank import rerank
 from ramet.cli.serve import serve
+from ramet.cli.trace import trace
 
 app = typer.Typer(
     add_completion=False,
@@ -20,6 +21,7 @@ app = typer.Typer(
 app.command()(generate)
 app.command()(rerank)
 app.command()(serve)
+app.add_typer(trace, name="trace")
 
 
 def _print_version(wanted: bool) -> None:

@@ -87,6 +87,8 @@ def create_engines(
             its_options = options.replace(
                 device=_device_of(own[0], options.device),
                 seed=None if options.seed is None else options.seed + index,
+                data_parallel_rank=index,
+                data_parallel_size=settings.num_engines,
             )
             launcher = RayRanks(others, own)
             starts |= ask(replicas[-1:], "start", its_options, defaults, launcher, enable_sleep)

@@ -1,0 +1,1 @@
+"""Reads event logs: summaries, comparisons and timelines."""
