@@ -1,0 +1,155 @@
+"""Outputs fit their grammars, with drafts and without."""
+
+import asyncio
+import json
+import re
+import threading
+
+import jsonschema
+import pytest
+
+from ramet import LLM, AsyncLLM, SamplingParams
+from ramet.api.errors import InvalidInputError
+from ramet.engine import grammars
+from support.schemas import SCHEMAS
+
+OPTIONS = {"device": "cpu", "dtype": "float32", "kv_cache_tokens": 4096}
+SUFFIX = {"method": "suffix", "num_speculative_tokens": 6}
+PROMPTS = [f"Schema {index}:" for index in range(len(SCHEMAS))]
+PARAMS = [
+    SamplingParams(max_tokens=110, seed=index, structured_outputs={"json": schema})
+    for index, schema in enumerate(SCHEMAS)
+]
+SOME = slice(18, 30, 2)
+
+
+def outputs_of(llm, part=slice(None)):
+    return [result.outputs[0] for result in llm.generate(PROMPTS[part], PARAMS[part])]
+
+
+def tokens_of(outputs):
+    return [output.token_ids for output in outputs]
+
+
+def assert_valid(outputs):
+    stopped = [
+        pair for pair in zip(outputs, SCHEMAS, strict=True) if pair[0].finish_reason == "stop"
+    ]
+    assert len(SCHEMAS) >= 30 and len(stopped) >= 0.9 * len(SCHEMAS)
+    for output, schema in stopped:
+        jsonschema.validate(json.loads(output.text), schema)
+
+
+@pytest.fixture(scope="module")
+def plain(text_folder):
+    with LLM(text_folder, **OPTIONS) as llm:
+        return outputs_of(llm)
+
+
+@pytest.fixture(scope="module")
+def drafting(text_folder):
+    with LLM(text_folder, speculative_config=SUFFIX, **OPTIONS) as llm:
+        yield llm
+
+
+def test_schemas_without_drafts(plain):
+    assert_valid(plain)
+
+
+def test_schemas_with_drafts(drafting, plain):
+    # Other samples of the same prompts, which give drafts that are only partly right.
+    drafting.generate(PROMPTS, [params.replace(seed=1000) for params in PARAMS])
+    outputs, stats = outputs_of(drafting), drafting.stats()
+    assert_valid(outputs)
+    assert tokens_of(outputs) == tokens_of(plain)
+    assert 20 < stats.accepted_tokens < stats.draft_tokens - 20
+
+
+@pytest.mark.parametrize(
+    ("wanted", "pattern"),
+    [
+        ({"regex": r"(ab|cd){4}-[0-9]{2}"}, r"(ab|cd){4}-[0-9]{2}"),
+        ({"choice": ["a.*", '" | "b', "é😀\n"]}, r'a\.\*|" \| "b|é😀\n'),
+        ({"choice": ["a<|im_end|>b", "c<|im_start|>"]}, r"a<\|im_end\|>b|c<\|im_start\|>"),
+        ({"grammar": 'start: N "+" N\nN: /[0-9]/'}, r"[0-9]\+[0-9]"),
+        ({"grammar": 'root ::= "x" ("y" | "z")'}, "x[yz]"),
+    ],
+)
+def test_regex_choice_and_grammar(drafting, wanted, pattern):
+    params = SamplingParams(n=8, seed=0, temperature=5, max_tokens=30, structured_outputs=wanted)
+    outputs = drafting.generate(["Say:"], params)[0].outputs
+    assert all(re.fullmatch(pattern, output.text) for output in outputs)
+    assert {output.finish_reason for output in outputs} == {"stop"}
+    assert len({output.text for output in outputs}) > 1
+
+
+def test_a_bad_schema_is_refused_and_the_engine_goes_on(drafting, plain):
+    with pytest.raises(InvalidInputError, match="colour"):
+        drafting.generate(["a"], SamplingParams(structured_outputs={"json": {"type": "colour"}}))
+    assert tokens_of(outputs_of(drafting, slice(3))) == tokens_of(plain[:3])
+
+
+@pytest.mark.parametrize("config", [None, SUFFIX])
+def test_overlap_and_preemption(text_folder, plain, config):
+    longest = max(len(output.token_ids) for output in plain[SOME])
+    options = OPTIONS | {"kv_cache_tokens": longest + 16, "async_scheduling": True}
+    with LLM(text_folder, speculative_config=config, **options) as llm:
+        assert tokens_of(outputs_of(llm, SOME)) == tokens_of(plain[SOME])
+        stats = llm.stats()
+    assert stats.preemptions > 0 and stats.held_slots == 0
+    assert (stats.draft_tokens > 0) == bool(config)
+
+
+def test_tensor_parallelism_with_drafts(text_folder, plain):
+    with LLM(text_folder, speculative_config=SUFFIX, tensor_parallel_size=2, **OPTIONS) as llm:
+        for _ in ("cold", "warm"):
+            assert tokens_of(outputs_of(llm, SOME)) == tokens_of(plain[SOME])
+        stats = llm.stats()
+    assert 20 < stats.accepted_tokens < stats.draft_tokens
+
+
+def test_only_its_own_horizon_cuts_a_structured_requests_draft(text_folder, tmp_path):
+    config, log = SUFFIX | {"horizon": lambda request, length: 0}, tmp_path / "log"
+    params = SamplingParams(seed=0, max_tokens=60, structured_outputs={"regex": "[0-1]{40}"})
+    with LLM(text_folder, speculative_config=config, event_log=log, **OPTIONS) as llm:
+        llm.generate(["Bits:"], params)
+        llm.generate(["Bits:"], params.replace(speculation_horizon=2))
+    by_request = {}
+    for event in map(json.loads, log.read_text().splitlines()):
+        if event["event"] == "candidate_truncate":
+            (request_id,) = event["structured_output_request_ids"]
+            (before,), (after,) = event["before_k_histogram"], event["after_k_histogram"]
+            by_request.setdefault(request_id, set()).add((int(before), int(after)))
+    unset, fixed = by_request.values()
+    assert (6, 6) in unset and all(after == before for before, after in unset)
+    assert (6, 2) in fixed and all(after == min(before, 2) for before, after in fixed)
+
+
+def test_a_compiling_grammar_stalls_no_other_and_can_be_aborted(text_folder, monkeypatch):
+    build, compiling, release = grammars.build_grammar, threading.Event(), threading.Event()
+
+    def slowly(wanted):
+        if wanted.regex and threading.current_thread().name.startswith("ramet-grammar"):
+            compiling.set()
+            release.wait()
+        return build(wanted)
+
+    async def run(llm):
+        slow = SamplingParams(structured_outputs={"regex": "slow"})
+        first = asyncio.ensure_future(anext(llm.stream("a", slow, request_id="slow")))
+        await asyncio.to_thread(compiling.wait)
+        (other,) = await llm.generate(["a"], SamplingParams(structured_outputs={"choice": ["ok"]}))
+        assert other.outputs[0].text == "ok" and not first.done()
+        await llm.abort("slow")
+        assert (await first).finish_reason == "abort"
+        release.set()
+        assert (await llm.generate(["a"], slow))[0].outputs[0].text == "slow"
+        assert (await llm.stats()).held_slots == 0
+
+    monkeypatch.setattr(grammars, "build_grammar", slowly)
+    llm = AsyncLLM(text_folder, **OPTIONS)
+    try:
+        asyncio.run(run(llm))
+    finally:
+        release.set()
+        llm.close()
