@@ -213,7 +213,9 @@ def test_colocated_engines_share_the_trainers_gpus(
     gpus = ray.get(trainer.gpus.remote())
     with create_engines(tiny_folder, 2, 1, 5, trainers_group, enable_sleep=True, **SMALL) as pool:
         assert pool.replicas[1].seats[0].gpu_ids == gpus != pool.replicas[0].seats[0].gpu_ids
-        assert [ray.get(engine.engine_options.remote()).seed for engine in pool] == [5, 6]
+        options = [ray.get(engine.engine_options.remote()) for engine in pool]
+        assert [each.seed for each in options] == [5, 6]
+        assert [(o.data_parallel_rank, o.data_parallel_size) for o in options] == [(0, 2), (1, 2)]
         with pytest.raises(EngineError, match="asleep"):
             pool.generate(PROMPTS, SEEDED)
         pool.wake_up()
