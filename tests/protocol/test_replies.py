@@ -43,7 +43,9 @@ def test_an_echo_waits_for_the_sample_that_scores_the_prompt(served):
     assert list(reply.chunks(reply.job.take_deltas())) == []
 
     score = np.array([-3.0], np.float32)
-    collector.receive(StepOutput(Scores(np.array([0]), np.array([1]), score, score, None)))
+    collector.receive(
+        StepOutput(Scores(np.array([0]), np.array([1]), score, score, None, np.array([0])))
+    )
     collector.receive(step(0, [401]))
     choices = [chunk["choices"][0] for chunk in reply.chunks(reply.job.take_deltas())]
     assert [choice["index"] for choice in choices] == [0, 1]
@@ -96,8 +98,10 @@ def test_an_echo_waits_for_a_prompt_that_was_preempted_halfway(served):
     request = CompletionRequest(prompt=[300, 301, 302], echo=True, logprobs=0, stream=True)
     reply, collector = begin(request, served)
     score, chunks = np.array([-3.0], np.float32), []
-    for token_ids in (np.array([], int), [400]):
-        collector.receive(StepOutput(Scores(np.array([0]), np.array([1]), score, score, None)))
+    for place, token_ids in enumerate((np.array([], int), [400])):
+        collector.receive(
+            StepOutput(Scores(np.array([0]), np.array([1]), score, score, None, np.array([place])))
+        )
         collector.receive(step(0, token_ids))
         chunks += reply.chunks(reply.job.take_deltas())
     (chunk,) = chunks

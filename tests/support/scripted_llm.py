@@ -53,7 +53,11 @@ class ScriptedLLM:
             read = request.prompt[request.score_from :] if read is None else read
             logits = np.array([answer.get(self._decode([t]), -1e4) for t in read.tolist()])
             logprobs = logits - np.logaddexp.reduce(list(answer.values()))
-            job.add_scores(index, Scores(None, None, logits, logprobs, None), slice(None))
+            job.add_scores(
+                index,
+                Scores(None, None, logits, logprobs, None, np.arange(len(logits))),
+                slice(None),
+            )
         job.unfinished = 0
 
 

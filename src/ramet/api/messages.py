@@ -82,6 +82,8 @@ class Scores:
     logits: Floats  # [scores]
     logprobs: Floats  # [scores]
     alternatives: Alternatives | None  # [scores, k]
+    # [scores]: each one's index among its request's. After a weight update they start again.
+    places: Ints
 
 
 @dataclass(slots=True)

@@ -172,6 +172,7 @@ class Engine:
         if "weights" in self._asleep:
             raise EngineError('the weights are asleep; call wake_up(["weights"]) before an update')
         self.reset_prefix_cache(reset_running_requests=True)
+        self._scheduler.restart_scores()
         self._runner.begin_update()
         self._updating = True
 

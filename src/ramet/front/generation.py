@@ -65,10 +65,13 @@ class GenerationJob(Job[list[RequestOutput]]):
     def add_scores(self, index: int, scores: Scores, span: slice) -> None:
         result = self._owners[index]
         assert result.prompt_logprobs is not None
-        result.prompt_logprobs += scores.logprobs[span].tolist()
+        place = 1 + int(scores.places[span.start])
+        result.prompt_logprobs[place:] = scores.logprobs[span].tolist()
         if result.prompt_top_logprobs is not None:
             wanted = self.requests[index].score_alternatives
-            result.prompt_top_logprobs += read_alternatives(scores.alternatives, span, wanted)
+            result.prompt_top_logprobs[place:] = read_alternatives(
+                scores.alternatives, span, wanted
+            )
 
     def add_tokens(self, index: int, tokens: Tokens, span: slice, finish: int, cached: int) -> bool:
         sample = self._growing(index)

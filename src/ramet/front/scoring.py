@@ -32,7 +32,8 @@ class ContinuationJob(Job[list[NDArray[np.float32]]]):
         self._logprobs = [np.empty(0, np.float32)] * len(requests)
 
     def add_scores(self, index: int, scores: Scores, span: slice) -> None:
-        pieces: tuple[Floats, Floats] = (self._logprobs[index], scores.logprobs[span])
+        earlier = self._logprobs[index][: scores.places[span][0]]
+        pieces: tuple[Floats, Floats] = (earlier, scores.logprobs[span])
         self._logprobs[index] = np.concatenate(pieces, dtype=np.float32)
 
     def _result(self) -> list[NDArray[np.float32]]:

@@ -18,7 +18,7 @@ from ramet.api.messages import (
     StepOutput,
     Tokens,
 )
-from ramet.api.ragged import run_starts
+from ramet.api.ragged import expand_runs, run_starts
 from ramet.api.stats import Stats
 from ramet.kernels.work_list import Tiling
 from ramet.scheduler.compute_share import Charge, ComputeShare
@@ -106,6 +106,16 @@ class Scheduler:
     def end_all(self, reason: Finish) -> None:
         for request_id in list(self._sequences):
             self.end(request_id, reason)
+
+    def restart_scores(self) -> None:
+        """Have prompts that have yet to draw scored again. No row may be occupied."""
+        for sequence in self._sequences.values():
+            request = sequence.request
+            if request.score_from and len(sequence.tokens) == len(request.prompt):
+                self._queue.remove(sequence)
+                sequence.next_score = request.score_from
+                self._estimate_remaining(sequence)
+                self._queue.add(sequence)
 
     def preempt_all(self) -> None:
         for sequence in list(self.rows.sequences.values()):
@@ -297,13 +307,18 @@ class Scheduler:
         rows, counts, logprobs = probes.rows[live], probes.counts[live], picked.logprobs[kept]
         if not len(rows):
             return
+        sequences = [self.rows.sequences[row] for row in rows.tolist()]
+        scored = np.array(
+            [s.next_score - (s.request.score_from or s.next_score) for s in sequences]
+        )
+        places = scored.repeat(counts) + expand_runs(counts)[1]
         self._output.scores = Scores(
             self.rows.request_id[rows], counts, picked.logits[kept], logprobs,
             picked.alternatives and picked.alternatives.at(kept),
+            places,
         )  # fmt: skip
         finishes = np.zeros(len(rows), np.int8)
-        for index, (row, count) in enumerate(zip(rows.tolist(), counts.tolist(), strict=True)):
-            sequence = self.rows.sequences[row]
+        for index, (sequence, count) in enumerate(zip(sequences, counts.tolist(), strict=True)):
             sequence.next_score += count
             if not sequence.request.params and sequence.next_score >= len(sequence.tokens):
                 finishes[index] = Finish.LENGTH.value
