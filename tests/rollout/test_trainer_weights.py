@@ -85,3 +85,12 @@ def test_tied_weights_go_once(tmp_path):
 def test_other_peft_methods_are_refused(folder, config):
     with pytest.raises(ModelError, match="only LoRA"):
         list(trainer_weights(get_peft_model(Reference(folder).model, config)))
+
+
+def test_lora_that_would_untie_the_embeddings_is_refused(tmp_path):
+    tied = save_tiny_model("qwen3-yarn", tmp_path)
+    for lora in ({"modules_to_save": ["lm_head"]}, {"target_modules": ["embed_tokens"]}):
+        with pytest.raises(ModelError, match="ensure_weight_tying"):
+            next(trainer_weights(adapted(tied, **({"target_modules": ["q_proj"]} | lora))))
+    saved = {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}
+    assert dict(trainer_weights(adapted(tied, target_modules=["q_proj"], **saved)))

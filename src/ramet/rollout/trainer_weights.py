@@ -44,6 +44,8 @@ class _Walk:
         kinds = {kind.__name__ for kind in type(module).__mro__}
         if "PeftModel" in kinds and module.active_peft_config.peft_type != "LORA":
             raise _unmergeable(type(module.active_peft_config).__name__)
+        if "PeftModel" in kinds:
+            _check_tying(module)
         if wrappers := kinds & _WRAPPERS.keys():
             yield from self.visit(getattr(module, _WRAPPERS[wrappers.pop()]), prefix)
         elif "FullyShardedDataParallel" in kinds:
@@ -65,6 +67,18 @@ class _Walk:
                         yield prefix + name, _whole(parameter)
             for name, child in module.named_children():
                 yield from self.visit(child, f"{prefix}{name}.")
+
+
+def _check_tying(model: Any) -> None:
+    """The engine has one matrix where the config ties two, so training must not part them."""
+    ends = model.get_input_embeddings(), model.get_output_embeddings()
+    adapted = any(hasattr(end, "active_adapters") for end in ends)
+    kept_tied = getattr(model.active_peft_config, "ensure_weight_tying", False)
+    if model.config.tie_word_embeddings and adapted and not kept_tied:
+        raise ModelError(
+            "the model ties lm_head to its embeddings, and this LoRA config trains them apart; "
+            "leave both out, or set modules_to_save=['embed_tokens'] and ensure_weight_tying=True"
+        )
 
 
 def _merged(layer: Any, prefix: str) -> Weights:
