@@ -1,11 +1,9 @@
 """The asynchronous front door. Its step loop runs in a thread, and batches all tasks' requests."""
 
 import asyncio
-import threading
 import weakref
 from collections.abc import AsyncGenerator, Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -15,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ramet.api.chat import ChatOptions, Conversation
-from ramet.api.errors import EngineError, InvalidInputError
+from ramet.api.errors import InvalidInputError
 from ramet.api.fairness import FairnessStatus, PrefillShare
 from ramet.api.lifecycle import Lifecycle, MemoryTag, PauseMode
 from ramet.api.messages import EngineLimits
@@ -33,6 +31,7 @@ from ramet.front.prompts import Prompt, Prompts
 from ramet.front.switchboard import Switchboard
 from ramet.front.thread_transport import ThreadTransport
 from ramet.front.transport import Receiver, Transport
+from ramet.front.update_guard import UpdateGuard
 
 _INTAKE_THREADS = 4  # So that one long document does not hold up the short prompts behind it.
 _DRAIN_POLL_SECONDS = 0.01
@@ -57,8 +56,8 @@ class AsyncLLM(FrontDoor):
         self._switchboard = Switchboard(self._connect)
         self._intake_threads = ThreadPoolExecutor(_INTAKE_THREADS, "ramet-intake")
         self._streams: dict[object, _Stream] = {}
-        self._sending_weights = threading.Lock()
         transport = self._switchboard.transport
+        self._updates = UpdateGuard(transport, self.options.weight_update_timeout)
         # Also runs when this object is dropped, or at the interpreter's exit.
         self._close_transport = weakref.finalize(self, transport.close)
         return transport.limits, transport.folder
@@ -187,31 +186,32 @@ class AsyncLLM(FrontDoor):
     async def update_weights(self, weights: WeightSource, version: str | None = None) -> str:
         """A generator is read in the caller's thread. Cancelling the call interrupts the update."""
         parts = parts_of(weights)
-        with self._sole_update():
+        with self._updates.call(last=True):
             await self._call("begin_update")
             await self._load(parts)
             return await self._call("finish_update", version)
 
     async def begin_weight_update(self) -> None:
-        with self._sole_update():
+        with self._updates.call():
             await self._call("begin_update")
 
     async def load_weights(self, weights: WeightSource) -> None:
-        with self._sole_update():
+        with self._updates.call():
             await self._load(parts_of(weights))
 
     async def finish_weight_update(self, version: str | None = None) -> str:
-        with self._sole_update():
+        with self._updates.call(last=True):
             return await self._call("finish_update", version)
 
     async def abandon_weight_update(self) -> None:
+        self._updates.stop_countdown()
         await self._call("abandon_update")
 
     async def connect_trainer(self, **init_info: Any) -> str:
         return await self._call("connect_trainer", LinkInfo(**init_info))
 
     async def receive_weights(self, **update_info: Any) -> None:
-        with self._sole_update():
+        with self._updates.call():
             await self._call("receive_weights", Manifest(**update_info))
 
     async def pause(self, mode: PauseMode = "keep") -> None:
@@ -254,6 +254,7 @@ class AsyncLLM(FrontDoor):
 
     def close(self) -> None:
         """Fails unfinished requests, frees the model and ends every thread."""
+        self._updates.stop_countdown()
         self._close_transport()
         self._intake_threads.shutdown()
 
@@ -282,20 +283,6 @@ class AsyncLLM(FrontDoor):
                         yield delta
         finally:
             del self._streams[key]
-
-    @contextmanager
-    def _sole_update(self) -> Iterator[None]:
-        """Two tasks' tensors must never interleave, and a failure must end the update."""
-        if not self._sending_weights.acquire(blocking=False):
-            raise EngineError("another call is updating the weights; wait for it to return")
-        try:
-            yield
-        except BaseException:
-            with suppress(EngineError):  # It is closed.
-                self._switchboard.transport.call("abandon_update")
-            raise
-        finally:
-            self._sending_weights.release()
 
     async def _load(self, parts: Iterator[Part]) -> None:
         for part in parts:

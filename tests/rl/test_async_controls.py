@@ -180,3 +180,12 @@ async def test_tensors_that_the_callers_stream_has_yet_to_compute_are_waited_for
         with torch.cuda.stream(torch.cuda.Stream()):
             await llm.update_weights(late())
         assert_same(await llm.generate(PROMPTS, PARAMS), expected)
+
+
+@synchronously
+async def test_a_trainer_that_never_finishes_holds_requests_only_for_a_while(policies, on_cpu):
+    with AsyncLLM(policies.old, weight_update_timeout=0.2, **on_cpu) as llm:
+        await llm.begin_weight_update()
+        await llm.load_weights(list(policies.new_weights.items())[:3])
+        with pytest.raises(EngineError, match="no whole set of weights"):
+            await llm.generate(PROMPTS, PARAMS)

@@ -184,6 +184,23 @@ def test_other_transports_are_refused_by_name_and_fail_the_update(server, polici
     assert_error(roll_out(server), 500, "no whole set of weights")
 
 
+@pytest.mark.parametrize(("kind", "status"), [("application/json", 400), ("text/plain", 415)])
+def test_a_call_that_cannot_be_read_fails_the_update(server, policies, kind, status):
+    control(server, "/start_weight_update")
+    server.http.post("/update_weights", json={"path": str(policies.new)})
+    reply = server.http.post("/update_weights", content='{"pa', headers={"content-type": kind})
+    assert reply.status_code == status
+    assert_error(server.http.post("/finish_weight_update"), 409, "it has failed")
+    assert_error(roll_out(server), 500, "no whole set of weights")
+
+
+def test_a_caller_without_the_key_cannot_fail_an_update(server, policies):
+    control(server, "/start_weight_update")
+    server.http.post("/update_weights", json={"path": str(policies.new)})
+    assert server.http.post("/update_weights", headers={"authorization": "no"}).status_code == 401
+    control(server, "/finish_weight_update")
+
+
 def test_only_the_routes_that_change_nothing_exist_without_enable_control():
     from ramet.server.app import build_app
     from ramet.server.options import ServerOptions

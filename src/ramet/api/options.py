@@ -79,6 +79,10 @@ class ModelOptions(Settings):
     """What generated tokens' logprobs are taken from: the model's logits, those after temperature,
     or those after penalties and filters too. Prompt logprobs are always raw."""
 
+    weight_update_timeout: Annotated[float, Field(gt=0, le=1e6)] = 600.0
+    """Seconds without a call from the trainer after which an update in several calls has failed.
+    It frees the requests that `AsyncLLM`, a server or a pool holds meanwhile; `LLM` holds none."""
+
     speculative_config: SpeculativeConfig | None = None
     """Turns speculative decoding on, as in {"method": "suffix", "num_speculative_tokens": 8}."""
 

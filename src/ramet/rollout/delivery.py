@@ -14,7 +14,7 @@ from torch import Tensor
 from ramet.api.errors import EngineError, InvalidInputError
 from ramet.engine.weight_sources import NamedTensors
 from ramet.rollout.buckets import Unpacker, check_bucket_bytes, pack
-from ramet.rollout.ipc import share_bucket, site_of
+from ramet.rollout.ipc import share_bucket, site_of, withdraw
 from ramet.rollout.replica import Replica, ask
 from ramet.rollout.replies import collect
 from ramet.rollout.sender import WeightSender
@@ -147,6 +147,7 @@ class Delivery:
         (bucket, handle), unpacker = share_bucket(bucket_bytes, device), Unpacker()
         try:
             collect(ask(near, "open_bucket", handle))
+            withdraw(handle)
             for pieces in pack(weights, bucket):
                 reads = ask(near, "read_bucket", pieces)
                 if sender:

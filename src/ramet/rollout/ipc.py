@@ -75,6 +75,12 @@ def open_bucket(handle: BucketHandle, device: torch.device) -> Tensor:
     return _as_tensor(device, int(address), handle.size, driver.cuIpcCloseMemHandle)
 
 
+def withdraw(handle: BucketHandle) -> None:
+    """Once every engine has opened a bucket, so that a trainer that is killed leaves no file."""
+    if handle.site == site_of(torch.device("cpu")):
+        Path(handle.key.decode()).unlink(missing_ok=True)
+
+
 class _DeviceBytes:
     def __init__(self, address: int, size: int) -> None:
         self.__cuda_array_interface__ = {

@@ -8,6 +8,7 @@ import time
 import traceback
 import uuid
 from collections.abc import Awaitable
+from contextlib import suppress
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -16,6 +17,7 @@ from ramet.api.errors import RametError
 from ramet.protocol.errors import ApiError, as_api_error
 from ramet.server.responses import error_response
 from ramet.server.service import Service, Visit
+from ramet.server.trainer_routes import UPDATE_PATHS
 
 CLIENT_LEFT = 499  # As nginx has it.
 _REQUEST_ID = re.compile(r"[\w.:=/+-]{1,128}", re.ASCII)  # Safe in a header and in a log line.
@@ -47,7 +49,13 @@ class Gate:
                 visit.status = message["status"]
                 named = (b"x-request-id", visit.request_id.encode())
                 message["headers"] = [*message["headers"], named]
+                if visit.status >= 400:
+                    return refuse(message)
             return send(message)
+
+        async def refuse(message: Message) -> None:
+            await self._fail_any_update(scope, headers, visit)
+            await send(message)
 
         try:
             self._let_in(scope["path"], headers, visit)
@@ -55,6 +63,7 @@ class Gate:
             await self._answer(scope, body, receive, send_with_id)
         except _ClientLeftError:
             visit.status = CLIENT_LEFT
+            await self._fail_any_update(scope, headers, visit)
         except Exception as error:
             refusal = as_api_error(error) if isinstance(error, RametError) else _bug(error, visit)
             if not visit.status:
@@ -74,6 +83,14 @@ class Gate:
         if path not in _PROBES:
             self._service.visits.add(visit)  # First, so that a drain that begins now sees it.
             self._service.check_ready()
+
+    async def _fail_any_update(self, scope: Scope, headers: Headers, visit: Visit) -> None:
+        """Only for the trainer's own calls: it has the key, and is not a web page."""
+        service = self._service
+        is_trainer = visit in service.visits and "origin" not in headers
+        if service.options.enable_control and scope["path"] in UPDATE_PATHS and is_trainer:
+            with suppress(RametError):  # The engine is not up.
+                await service.backend.llm.abandon_weight_update()
 
     async def _read_body(self, headers: Headers, receive: Receive) -> bytes:
         most, body, more = self._service.options.max_body_bytes, bytearray(), True

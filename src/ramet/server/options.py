@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, StringConstraints
+from pydantic import Field, NonNegativeFloat, PositiveInt, StringConstraints
 
 from ramet.api.errors import InvalidInputError
 from ramet.protocol.limits import RequestLimits
@@ -32,9 +32,6 @@ class ServerOptions(RequestLimits):
 
     enable_control: bool = False
     """Serve the routes that change the engine."""
-
-    weight_update_timeout: PositiveFloat = 600.0
-    """Seconds without a call from the trainer after which a weight update counts as failed."""
 
     served_model_name: tuple[Text, ...] = ()
     """The names that requests may use for the model. Default: MODEL, as it was given."""

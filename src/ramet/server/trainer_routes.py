@@ -1,9 +1,6 @@
 """Pause, sleep and weight updates. They change the engine for everyone: see `enable_control`."""
 
-import asyncio
-import logging
 from collections.abc import AsyncIterator
-from contextlib import suppress
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Query, Request, Response
@@ -22,40 +19,8 @@ from ramet.protocol.errors import ApiError
 from ramet.server.responses import json_response
 from ramet.server.service import Service
 
-log = logging.getLogger("ramet.server")
-
-
-class _UpdateWatch:
-    """Ends an update once one of its calls has failed, or its trainer has fallen silent."""
-
-    def __init__(self, service: Service) -> None:
-        self._service = service
-        self._countdown: asyncio.Task[None] | None = None
-
-    async def around_call(self) -> AsyncIterator[None]:
-        """This covers a body that is refused too: a finish must not pass over its tensors."""
-        self._restart(None)
-        try:
-            yield
-        except BaseException:
-            self._restart(None)
-            with suppress(EngineError):
-                await asyncio.shield(self._service.backend.llm.abandon_weight_update())
-            raise
-        self._restart(asyncio.create_task(self._count_down()))
-
-    def _restart(self, countdown: asyncio.Task[None] | None) -> None:
-        if self._countdown is not None:
-            self._countdown.cancel()
-        self._countdown = countdown
-
-    async def _count_down(self) -> None:
-        llm, seconds = self._service.backend.llm, self._service.options.weight_update_timeout
-        await asyncio.sleep(seconds)
-        with suppress(EngineError):
-            if (await llm.lifecycle()).updating:
-                await llm.abandon_weight_update()
-                log.warning("gave up a weight update after %g s without a call", seconds)
+# If one of these is refused, the gate fails the update: a finish must not pass over lost tensors.
+UPDATE_PATHS = ("/start_weight_update", "/update_weights", "/finish_weight_update")
 
 
 def trainer_routes(service: Service) -> APIRouter:
@@ -72,7 +37,6 @@ def trainer_routes(service: Service) -> APIRouter:
             raise ApiError(409, str(error), code="conflict") from None
 
     router = APIRouter(dependencies=[Depends(guard, scope="function")])
-    part_of_update = [Depends(_UpdateWatch(service).around_call, scope="function")]
 
     @router.post("/pause")
     async def pause(query: Annotated[PauseQuery, Query()]) -> Response:
@@ -107,12 +71,12 @@ def trainer_routes(service: Service) -> APIRouter:
         backend = await service.backend.llm.connect_trainer(**body.init_info.given())
         return _status("connected", backend=backend)
 
-    @router.post("/start_weight_update", dependencies=part_of_update)
+    @router.post("/start_weight_update")
     async def start_weight_update() -> Response:
         await service.backend.llm.begin_weight_update()
         return _status("started")
 
-    @router.post("/update_weights", dependencies=part_of_update)
+    @router.post("/update_weights")
     async def update_weights(body: UpdateRequest) -> Response:
         if body.update_info is not None:
             await service.backend.llm.receive_weights(**body.update_info.given())
@@ -120,7 +84,7 @@ def trainer_routes(service: Service) -> APIRouter:
             await service.backend.llm.load_weights(body.path)
         return _status("loaded")
 
-    @router.post("/finish_weight_update", dependencies=part_of_update)
+    @router.post("/finish_weight_update")
     async def finish_weight_update(body: FinishRequest | None = None) -> Response:
         given = None if body is None or body.weight_version is None else str(body.weight_version)
         version = await service.backend.llm.finish_weight_update(given)
