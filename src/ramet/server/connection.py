@@ -17,7 +17,7 @@ class Connection(HttpToolsProtocol):
     _header_bytes = 0
     _plain_head = b""  # Of the request that has just offered an upgrade, without the offer.
 
-    def data_received(self, data: bytes | bytearray) -> None:
+    def data_received(self, data: bytes | bytearray | memoryview) -> None:
         data = bytes(data)
         self._unset_keepalive_if_required()
         self._header_bytes += len(data)  # Until the parser shows that they were something else.
