@@ -42,6 +42,7 @@ class CostModel:
         self._costs = [0.0] * size
         self._fitted = True
         self._most_tokens = 0
+        self.most_reads = 0
 
     def observe(self, work: Work, seconds: float) -> None:
         scaled = np.array(work.features()) / max(seconds, 1e-7)
@@ -50,6 +51,7 @@ class CostModel:
         self._moments = FORGETTING * self._moments + scaled
         self._fitted = False
         self._most_tokens = max(self._most_tokens, work.tokens)
+        self.most_reads = max(self.most_reads, work.reads)
 
     def has_seen_the_like_of(self, work: Work) -> bool:
         """Far beyond the steps that were measured, a prediction is only a guess."""

@@ -92,7 +92,10 @@ class Horizons:
 
         def seconds(extra: int) -> float:
             tokens = decodes.tokens + extra
-            work = replace(decodes, tokens=tokens, reads=tokens)
+            # While every step has had as many reads, their cost cannot be told from a step's own.
+            # Counting further ones as free makes it try them, and so learn it.
+            reads = min(tokens, max(self._model.most_reads, decodes.reads))
+            work = replace(decodes, tokens=tokens, reads=reads)
             return max(self._model.seconds(work), 1e-9) + (pause if extra else 0.0)
 
         gains = survival.cumsum()
