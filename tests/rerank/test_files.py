@@ -111,7 +111,7 @@ def test_faults_name_the_file_and_line(save, read, text, message):
     [
         ("a.tsv", "1\ta\n2\tcafé\n".encode("cp1252"), "line 2: not UTF-8"),
         ("a.tsv", "1\ta\n".encode("utf-16-le"), "line 1: not UTF-8"),
-        ("a.gz", gzip.compress(b"1\ta\n")[:-6], "cannot read .* ended before"),
+        ("a.gz", gzip.compress(b"1\ta\n", mtime=0)[:-6], "cannot read .* ended before"),
         ("a.gz", b"1\ta\n", "cannot read .* Not a gzipped file"),
     ],
 )
