@@ -73,6 +73,9 @@ class Alternatives:
     def at(self, positions: Ints) -> "Alternatives":
         return Alternatives(self.token_ids[positions], self.logprobs[positions])
 
+    def best(self, positions: slice, count: int) -> "Alternatives":
+        return Alternatives(self.token_ids[positions, :count], self.logprobs[positions, :count])
+
 
 @dataclass(slots=True)
 class Scores:

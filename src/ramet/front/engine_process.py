@@ -3,7 +3,6 @@
 Nothing heavy is imported here, so that parent and child import torch at the same time.
 """
 
-import gc
 import os
 import signal
 import socket
@@ -16,6 +15,7 @@ from contextlib import suppress
 from ramet.api.errors import EngineError, RametError
 from ramet.api.options import EngineOptions
 from ramet.front.channel import Channel
+from ramet.front.garbage import settle_for_good
 from ramet.front.transport import Order, Report, Started
 
 
@@ -68,7 +68,7 @@ def _main(channel: Channel) -> None:
 
     def post(report: Report) -> None:
         if isinstance(report, Started):
-            gc.freeze()  # A full collection over torch's objects would stall a step.
+            settle_for_good()
         elif isinstance(report, BaseException):
             report = _portable(report)
         channel.put(report)

@@ -7,6 +7,13 @@ from contextlib import contextmanager
 # Python considers a full collection after 10 middle ones. At this many, some two million objects
 # lie between two of them.
 _MIDDLE_COLLECTIONS = 256
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000  # At Python's 700, every step's results would start one.
+
+
+def settle_for_good() -> None:
+    """For a process of Ramet's own, once it has loaded: no collection walks what is there now."""
+    gc.freeze()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
 
 
 @contextmanager

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from ramet.api.messages import EngineRequest, Finish, Ints, Scores, Tokens
 from ramet.api.results import CompletionDelta, RequestOutput
 from ramet.api.sampling import SamplingParams
+from ramet.front.alternatives import AlternativesReader, as_dicts
 from ramet.front.job import Job
-from ramet.front.sample import Sample, read_alternatives
+from ramet.front.sample import Sample
 from ramet.text.tokenizer import Tokenizer
 
 
@@ -52,6 +53,7 @@ class GenerationJob(Job[list[RequestOutput]]):
             self.results.append(result)
             self._owners += [result] * params.n
         super().__init__(requests)
+        self.read_alternatives: AlternativesReader = as_dicts  # May be replaced before it runs.
         self._tokenizer = tokenizer
         self._stream = stream
         self._running: dict[int, Sample] = {}
@@ -67,15 +69,17 @@ class GenerationJob(Job[list[RequestOutput]]):
         assert result.prompt_logprobs is not None
         place = 1 + int(scores.places[span.start])
         result.prompt_logprobs[place:] = scores.logprobs[span].tolist()
-        if result.prompt_top_logprobs is not None:
-            wanted = self.requests[index].score_alternatives
-            result.prompt_top_logprobs[place:] = read_alternatives(
-                scores.alternatives, span, wanted
+        if result.prompt_top_logprobs is not None and scores.alternatives:
+            request, logprobs = self.requests[index], scores.logprobs[span]
+            result.prompt_top_logprobs[place:] = self.read_alternatives(
+                request.prompt[place : place + len(logprobs)],
+                logprobs,
+                scores.alternatives.best(span, request.score_alternatives),
             )
 
     def add_tokens(self, index: int, tokens: Tokens, span: slice, finish: int, cached: int) -> bool:
         sample = self._growing(index)
-        sample.add(tokens, span, finish)
+        sample.add(tokens, span, finish, self.read_alternatives)
         if sample.output.finish_reason is None:
             return False
         # Samples may each compute a part of their prompt, which is then no cache hit.

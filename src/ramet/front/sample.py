@@ -1,9 +1,6 @@
 """One sample as it grows: ids, log-probabilities and text, which all end together."""
 
-import math
-from operator import itemgetter
-
-from ramet.api.messages import Alternatives, Finish, Tokens
+from ramet.api.messages import Finish, Tokens
 from ramet.api.results import (
     CompletionDelta,
     CompletionOutput,
@@ -12,6 +9,7 @@ from ramet.api.results import (
     VersionRun,
 )
 from ramet.api.sampling import SamplingParams
+from ramet.front.alternatives import AlternativesReader
 from ramet.text.detokenizer import Detokenizer
 from ramet.text.stops import StopFinder
 from ramet.text.tokenizer import Tokenizer
@@ -21,21 +19,6 @@ _REASONS: dict[int, FinishReason] = {
     Finish.LENGTH: "length",
     Finish.ABORT: "abort",
 }
-_LAST = itemgetter(-1)
-
-
-def read_alternatives(found: Alternatives | None, span: slice, wanted: int) -> list[TopLogprobs]:
-    """A step carries as many as anyone asked for, so each request takes its own number.
-
-    Tokens that a filter has ruled out are no alternatives.
-    """
-    if found is None:
-        return []
-    ids, logprobs = found.token_ids[span, :wanted].tolist(), found.logprobs[span, :wanted].tolist()
-    tops = list(map(dict, map(zip, ids, logprobs)))
-    if wanted and -math.inf in map(_LAST, logprobs):
-        return [{token: top[token] for token in top if top[token] > -math.inf} for top in tops]
-    return tops
 
 
 class Sample:
@@ -58,7 +41,7 @@ class Sample:
                 params.min_tokens,
             )
 
-    def add(self, tokens: Tokens, span: slice, finish: int) -> None:
+    def add(self, tokens: Tokens, span: slice, finish: int, read: AlternativesReader) -> None:
         params, output = self._params, self.output
         ids = tokens.token_ids[span].tolist()
         if self._detokenizer is not None:
@@ -75,9 +58,9 @@ class Sample:
         output.token_ids += ids
         if output.token_logprobs is not None:
             output.token_logprobs += tokens.logprobs[span].tolist()
-        if output.top_logprobs is not None:
-            wanted = params.logprobs or 0
-            output.top_logprobs += read_alternatives(tokens.alternatives, span, wanted)
+        if output.top_logprobs is not None and tokens.alternatives and ids:
+            likeliest = tokens.alternatives.best(span, params.logprobs or 0)
+            output.top_logprobs += read(tokens.token_ids[span], tokens.logprobs[span], likeliest)
         if finish != Finish.RUNNING:
             self.end(finish)
 
