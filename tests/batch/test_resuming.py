@@ -85,6 +85,18 @@ def test_a_driver_that_is_killed_as_it_writes_goes_on(on_echo, echo, source, tmp
     assert_whole(output, echo)
 
 
+@pytest.mark.parametrize(("name", "point"), [("out.jsonl", "job.json:3"), ("out", "_SUCCESS:1")])
+def test_a_job_that_saved_no_row_before_it_wrote_goes_on(
+    on_echo, echo, source, tmp_path, name, point
+):
+    job = source, (output := tmp_path / name)
+    line = [sys.executable, "-c", DIES_WRITING, point, "batch", "echo", *job]
+    assert subprocess.run([*map(str, line), "--base-url", echo.url]).returncode == -9
+    assert output.exists() and not [*tmp_path.rglob("rows-*")]
+    on_echo(*job)
+    assert_echoed(read_jsonl(*(output.glob("part-*") if output.is_dir() else [output])), ROWS)
+
+
 @pytest.mark.parametrize("name", ["rows-000001.parquet", "out.jsonl"])
 def test_a_full_disk_is_named_and_the_job_goes_on(on_echo, echo, source, tmp_path, name):
     job = source, tmp_path / "out.jsonl", *SMALL

@@ -12,7 +12,6 @@ from ramet.front.intake import Intake
 from ramet.protocol.chat import ChatRequest
 from ramet.protocol.completions import CompletionRequest
 from ramet.protocol.limits import MAX_TOKENIZE_CHARACTERS, RequestLimits
-from ramet.protocol.logprobs import TextOffsets, TokenNames, completion_logprobs
 from ramet.protocol.served import ServedModel
 from ramet.protocol.tokens import TokenizeRequest
 
@@ -114,15 +113,3 @@ def test_only_the_repeats_of_an_echo_are_limited(served):
     begin(CompletionRequest(prompt=[[300] * 500] * 128, **asked), served)
     with pytest.raises(InvalidInputError, match="lower n or logprobs"):
         begin(CompletionRequest(prompt=[300] * 500, n=128, **asked), served)
-
-
-def test_of_tokens_with_one_name_the_likeliest_counts():
-    spelled = {1: b"a", 2: b"b", 3: b"a", 4: b"c"}
-    likeliest = {1: -1.0, 2: -2.0, 3: -3.0}
-    found = completion_logprobs(
-        TokenNames(spelled), [3, 4], [-3.0, -4.0], [likeliest] * 2, TextOffsets(spelled), "ac"
-    )
-    assert [list(top.items()) for top in found["top_logprobs"]] == [
-        [("a", -1.0), ("b", -2.0)],
-        [("a", -1.0), ("b", -2.0), ("c", -4.0)],
-    ]

@@ -3,11 +3,13 @@
 import math
 from collections.abc import Iterable, Sequence
 
+import orjson
 import pyarrow as pa
 
 from ramet.api.errors import InvalidInputError
 from ramet.batch.config import ProcessorConfig
 from ramet.batch.work import Row, Work
+from ramet.protocol.json_text import write_json
 
 _ALTERNATIVES = pa.list_(
     pa.list_(pa.struct({"token": pa.string(), "token_id": pa.int32(), "logprob": pa.float64()}))
@@ -49,6 +51,13 @@ def check_no_clash(inputs: Iterable[str], outputs: Iterable[str]) -> None:
 def output_row(work: Work, names: Sequence[str]) -> Row:
     found = work.answer or {"error": work.error}
     return {name: found.get(name) for name in names}
+
+
+def plain_row(work: Work, names: Sequence[str]) -> Row:
+    """`output_row`, with the alternatives, which are JSON already, read back."""
+    row = output_row(work, names)
+    written = row.get("top_logprobs") or row.get("prompt_top_logprobs")
+    return orjson.loads(write_json(row)) if written else row
 
 
 def blank_answer(config: ProcessorConfig) -> Row:

@@ -1,6 +1,5 @@
 """A job from files to files, which goes on where it stopped."""
 
-import json
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -17,6 +16,7 @@ from ramet.batch.files.state import State
 from ramet.batch.files.writers import Writer
 from ramet.batch.fingerprint import fingerprint
 from ramet.batch.work import Report, Row, Work
+from ramet.protocol.json_text import write_json
 from ramet.protocol.rerank_options import RerankOptions
 
 Runner = Callable[[ProcessorConfig, RerankOptions | None, Iterator[list[Work]], Report], None]
@@ -45,7 +45,6 @@ class FileJob:
         self._state = State(
             self.output, fingerprint(source, self.output.format, config, files, reranking)
         )
-        self._encode = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
         self.rows_run = 0
         """In this run."""
         self.first_error: str | None = None
@@ -53,16 +52,23 @@ class FileJob:
     def run(self, runner: Runner, progress: Callable[[int], None] = lambda done: None) -> Counts:
         """`progress` is told how many rows are done, those of earlier runs included."""
         with self._state.locked():
-            if (counts := self._state.open(self._files)) is not None:
-                return counts
+            if (delivered := self._state.open(self._files)) is not None:
+                return delivered
             source, part = self.source, self._files.rows_per_part
             journal = Journal(self.output.state_folder, source.rows, part, source.check_rows_read)
-            if any(wanted := journal.wanted(self._files.retry_errors)):
-                self._run_rows(runner, wanted, journal, progress)
-            source.check_unchanged()
-            self._state.claim_output()
-            self.output.write(self._writer, journal.in_order())
-            self._state.finish(counts := journal.counts())
+            try:
+                if any(wanted := journal.wanted(self._files.retry_errors)):
+                    self._run_rows(runner, wanted, journal, progress)
+                source.check_unchanged()
+                if (counts := journal.counts()).errors:  # Otherwise the output saves the last rows.
+                    journal.save()
+                self._state.claim_output()
+                self.output.write(self._writer, journal.in_order())
+            except BaseException:
+                with suppress(RametError):  # The first error is the one to show.
+                    journal.save()
+                raise
+            self._state.finish(counts)
             return counts
 
     def _run_rows(
@@ -79,14 +85,8 @@ class FileJob:
             self.rows_run += len(works)
             progress(earlier + self.rows_run)
 
-        try:
-            reranking = self._reranking if self.source.has_calls else None
-            runner(self._config, reranking, batches(), report)
-        except BaseException:
-            with suppress(RametError):  # The first error is the one to show.
-                journal.save()
-            raise
-        journal.save()
+        reranking = self._reranking if self.source.has_calls else None
+        runner(self._config, reranking, batches(), report)
 
     def _entry(self, work: Work) -> Entry:
         if work.error and not self.first_error:
@@ -98,8 +98,7 @@ class FileJob:
         else:
             row = output_row(work, self._added_names)
             tokens = found.get("num_input_tokens"), found.get("num_generated_tokens")
-        if not (text := self._encode(row)).isascii():
-            text = text.encode(errors="backslashreplace").decode()  # Half a surrogate pair.
+        text = write_json(row)
         return Entry(work.index, work.answer is None, tokens[0] or 0, tokens[1] or 0, text)
 
     def _check_settings(self) -> None:

@@ -35,7 +35,7 @@ class Work:
     index: int
     row: Row
     request: Ask | Call | None = None
-    answer: Row | None = None  # The output columns, or a call's response body.
+    answer: Row | None = None  # The output columns, or a call's response, for `write_json`.
     error: str | None = None
     error_code: str = "invalid_request"
 

@@ -88,6 +88,7 @@ class ChatReply(Reply):
     ) -> None:
         super().__init__(request, served, request_id, job)
         self._names = served.token_names
+        job.read_alternatives = served.chat_alternatives
         self._parallel_calls = request.parallel_tool_calls
         # A grammar holds from the first token, so it leaves no room for reasoning.
         self._verbatim = request.output_format is not None

@@ -92,8 +92,11 @@ class CompletionReply(Reply):
     ) -> None:
         super().__init__(request, served, request_id, job)
         self._served = served
-        names, self._with_ids = served.token_names, request.return_token_ids
-        self._names = TokenIdNames(names.bytes) if request.return_tokens_as_token_ids else names
+        self._names, self._with_ids = served.token_names, request.return_token_ids
+        job.read_alternatives = served.alternatives_by_name
+        if request.return_tokens_as_token_ids:
+            self._names = TokenIdNames(self._names.bytes)
+            job.read_alternatives = served.alternatives_by_id
         self._n, self._echo, self._scores_only = request.n, request.echo, request.max_tokens == 0
         params = job.requests[0].params
         assert params is not None

@@ -107,7 +107,10 @@ class GenerationRequest(WireSampling, WorkRequest):
 
 
 class Reply(ABC):
-    """Puts one job's results into words: either `whole`, or `chunks` and then `last_chunks`."""
+    """Puts one job's results into words: either `whole`, or `chunks` and then `last_chunks`.
+
+    They are for `write_json`, since alternatives are written as they arrive.
+    """
 
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]

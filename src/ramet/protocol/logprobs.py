@@ -1,11 +1,11 @@
 """Log-probabilities in the two shapes that OpenAI has for them."""
 
 import codecs
-from collections.abc import Callable, Sequence
-from itertools import accumulate
+from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate, repeat
 from typing import Any
 
-from ramet.api.results import CompletionOutput, TopLogprobs
+from ramet.api.results import CompletionOutput
 from ramet.text.detokenizer import TokenBytes
 
 
@@ -27,6 +27,9 @@ class TokenNames(dict[int, str]):
             name = "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelled)
         self[token_id] = name
         return name
+
+    def for_chat(self, token_id: int) -> dict[str, Any]:
+        return {"token": self[token_id], "bytes": [*self.bytes[token_id]]}
 
 
 class TokenIdNames(TokenNames):
@@ -54,53 +57,38 @@ def completion_logprobs(
     names: TokenNames,
     token_ids: Sequence[int],
     logprobs: Sequence[float | None],
-    alternatives: Sequence[TopLogprobs | None] | None,
+    alternatives: Sequence[Any] | None,
     offsets: TextOffsets,
     text: str,
 ) -> dict[str, list[Any]]:
-    """Each position's `top_logprobs` holds the token itself, even if it is not among the best."""
+    """`alternatives` come from a `MapWriter`. Without any, each position lists its own token."""
     tokens = list(map(names.__getitem__, token_ids))
-    top = [
+    top = alternatives or [
         None if logprob is None else {token: logprob}
         for token, logprob in zip(tokens, logprobs, strict=True)
     ]
-    for position, likeliest in enumerate(alternatives or ()):
-        if likeliest is not None:
-            named, own = _by_name(names, likeliest), logprobs[position]
-            assert own is not None
-            named.setdefault(tokens[position], own)
-            top[position] = named
     return {
         "tokens": tokens,
         "token_logprobs": list(logprobs),
-        "top_logprobs": top,
+        "top_logprobs": list(top),
         "text_offset": offsets.add(token_ids, tokens, text),
     }
 
 
-def _by_name(names: TokenNames, likeliest: TopLogprobs) -> dict[str, float]:
-    """Of tokens with the same name, the likeliest counts."""
-    named = dict(zip(map(names.__getitem__, likeliest), likeliest.values(), strict=True))
-    if len(named) < len(likeliest):
-        named.update((names[token], likeliest[token]) for token in reversed(likeliest))
-    return named
-
-
 def chat_logprobs(names: TokenNames, output: CompletionOutput) -> dict[str, Any] | None:
-    def entry(token_id: int, logprob: float) -> dict[str, Any]:
-        return {"token": names[token_id], "logprob": logprob, "bytes": [*names.bytes[token_id]]}
-
-    found = logprob_content(output, entry)
+    """The output's alternatives come from a `ListWriter`."""
+    found = logprob_content(output, names.for_chat)
     return found and found | {"refusal": None}
 
 
 def logprob_content(
-    output: CompletionOutput, entry: Callable[[int, float], dict[str, Any]]
+    output: CompletionOutput,
+    fields: Callable[[int], dict[str, Any]],
+    listed: Callable[[Any], Any] = lambda written: written,
 ) -> dict[str, Any] | None:
+    """`fields` describes a token, and `listed` a position's alternatives."""
     if output.token_logprobs is None:
         return None
-    content = list(map(entry, output.token_ids, output.token_logprobs))
-    for position, chosen in enumerate(content):
-        likeliest = output.top_logprobs[position] if output.top_logprobs else {}
-        chosen["top_logprobs"] = list(map(entry, likeliest, likeliest.values()))
-    return {"content": content}
+    tops: Iterable[Any] = map(listed, output.top_logprobs) if output.top_logprobs else repeat([])
+    each = zip(output.token_ids, output.token_logprobs, tops, strict=False)
+    return {"content": [{**fields(t), "logprob": own, "top_logprobs": top} for t, own, top in each]}

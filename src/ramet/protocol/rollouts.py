@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from ramet.api.results import CompletionOutput, RequestOutput
+from ramet.api.results import CompletionOutput, RequestOutput, TopLogprobs
 from ramet.api.sampling import SamplingParams
 from ramet.front.generation import GenerationJob
 from ramet.protocol.generation import WireSampling
@@ -68,18 +68,19 @@ def token_fields(output: CompletionOutput) -> Json:
 def _choice(output: CompletionOutput) -> Json:
     return {
         "index": output.index,
-        "logprobs": _logprobs(output),
+        "logprobs": logprob_content(output, _fields, _listed),
         "finish_reason": output.finish_reason,
         "stop_reason": output.stop_reason,
         **token_fields(output),
     }
 
 
-def _logprobs(output: CompletionOutput) -> Json | None:
-    def entry(token_id: int, logprob: float) -> Json:
-        return {"token": name_by_id(token_id), "token_id": token_id, "logprob": logprob}
+def _fields(token_id: int) -> Json:
+    return {"token": name_by_id(token_id), "token_id": token_id}
 
-    return logprob_content(output, entry)
+
+def _listed(likeliest: TopLogprobs) -> list[Json]:
+    return [{**_fields(token_id), "logprob": logprob} for token_id, logprob in likeliest.items()]
 
 
 def _prompt_logprobs(result: RequestOutput) -> list[Json | None] | None:

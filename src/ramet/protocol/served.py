@@ -5,9 +5,10 @@ from functools import cached_property
 from ramet.api.errors import InvalidInputError
 from ramet.front.door import FrontDoor
 from ramet.front.model_defaults import read_model_defaults
+from ramet.protocol.alternatives import ListWriter, MapWriter
 from ramet.protocol.errors import ApiError
 from ramet.protocol.limits import RequestLimits
-from ramet.protocol.logprobs import TokenNames
+from ramet.protocol.logprobs import TokenNames, name_by_id
 
 
 class ServedModel:
@@ -29,6 +30,18 @@ class ServedModel:
     @cached_property
     def token_names(self) -> TokenNames:
         return TokenNames(self.intake.tokenizer.token_bytes(skip_special_tokens=False))
+
+    @cached_property
+    def alternatives_by_name(self) -> MapWriter:
+        return MapWriter(self.intake.limits.vocab_size, self.token_names.__getitem__)
+
+    @cached_property
+    def alternatives_by_id(self) -> MapWriter:
+        return MapWriter(self.intake.limits.vocab_size, name_by_id)
+
+    @cached_property
+    def chat_alternatives(self) -> ListWriter:
+        return ListWriter(self.intake.limits.vocab_size, self.token_names.for_chat)
 
     def check_name(self, name: str | None) -> None:
         if name and name not in self.names:

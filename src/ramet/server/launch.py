@@ -1,6 +1,5 @@
 """A server's life: listen, load, serve, drain. The main thread supervises; another serves HTTP."""
 
-import gc
 import ipaddress
 import logging
 import resource
@@ -16,6 +15,7 @@ from ramet.api.errors import RametError
 from ramet.api.fairness import SERVING_DEFAULTS
 from ramet.api.options import EngineOptions
 from ramet.front.engine_process import EngineProcess
+from ramet.front.garbage import settle_for_good
 from ramet.server.options import ServerOptions
 
 if TYPE_CHECKING:
@@ -23,7 +23,6 @@ if TYPE_CHECKING:
 
 _BACKLOG = 4096
 _POLL_SECONDS = 0.05
-_OBJECTS_BETWEEN_COLLECTIONS = 50_000  # At Python's 700, a chunk or two would start one.
 _LAST_WORDS_SECONDS = 2  # For clients to read the error that ended their request.
 
 log = logging.getLogger("ramet.server")
@@ -51,8 +50,7 @@ def run_server(engine_options: EngineOptions, options: ServerOptions) -> None:
 
         service = Service(options)
         with _serving_http(service, listener), closing(Backend(process, options)) as backend:
-            gc.freeze()  # A full collection over all that is loaded would stall every stream.
-            gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+            settle_for_good()
             try:
                 service.loaded = backend
                 log.info("ready: serving %s", backend.served.name)

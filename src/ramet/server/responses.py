@@ -4,12 +4,12 @@ from collections.abc import AsyncGenerator, Iterable, Mapping
 from contextlib import aclosing
 from typing import Any
 
-from pydantic_core import to_json
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from ramet.api.errors import RametError
 from ramet.protocol.errors import ApiError, as_api_error
+from ramet.protocol.json_text import write_json
 from ramet.protocol.wire import Json
 
 _ERROR_HEADERS = {
@@ -20,7 +20,7 @@ _ERROR_HEADERS = {
 
 
 def json_response(body: Any) -> Response:
-    return Response(to_json(body), media_type="application/json")
+    return Response(write_json(body), media_type="application/json")
 
 
 def error_response(error: ApiError, headers: Mapping[str, str] | None = None) -> Response:
@@ -44,7 +44,7 @@ class EventStream(Response):
         try:
             async with aclosing(self._batches) as batches:
                 async for batch in batches:
-                    if body := b"".join([b"data: %b\n\n" % to_json(event) for event in batch]):
+                    if body := b"".join([b"data: %b\n\n" % write_json(event) for event in batch]):
                         await send({"type": "http.response.body", "body": body, "more_body": True})
         except RametError as error:
             failure = as_api_error(error)

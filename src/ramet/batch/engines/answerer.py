@@ -1,11 +1,11 @@
 """Runs prepared rows on an `AsyncLLM`."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from operator import attrgetter
 from typing import Any, cast
 
-from ramet.api.results import CompletionOutput, RequestOutput, TopLogprobs
+from ramet.api.results import CompletionOutput, RequestOutput
 from ramet.async_llm import AsyncLLM
 from ramet.batch.columns import generation_answer, label_answer
 from ramet.batch.config import ProcessorConfig
@@ -13,6 +13,7 @@ from ramet.batch.engines.calls import CallAnswerer
 from ramet.batch.engines.stage import all_of
 from ramet.batch.work import Ask, Call, Report, Row, Work
 from ramet.front.checks import check_params
+from ramet.protocol.alternatives import ListWriter
 from ramet.protocol.logprobs import TokenNames
 from ramet.protocol.rerank_options import RerankOptions
 from ramet.text.labels import Labels
@@ -31,7 +32,10 @@ class Answerer:
         check_params(config.default_params(), llm.limits, "sampling_params")
         self._label_names = config.labels
         self._labels = Labels(tokenizer, config.labels) if config.labels else None
-        self._token_names = TokenNames(tokenizer.token_bytes(skip_special_tokens=False))
+        names = TokenNames(tokenizer.token_bytes(skip_special_tokens=False))
+        self._alternatives = ListWriter(
+            llm.limits.vocab_size, lambda token_id: {"token": names[token_id], "token_id": token_id}
+        )
         self._calls = CallAnswerer(llm, reranking) if reranking else None
 
     async def answer(self, works: list[Work], report: Report) -> None:
@@ -72,6 +76,7 @@ class Answerer:
         asks = _asks(works)
         prompts: list[Any] = [ask.prompt for ask in asks]
         job = self.llm.intake.generate(prompts, [ask.params for ask in asks])
+        job.read_alternatives = self._alternatives
         running = asyncio.ensure_future(self.llm.run(lambda: job))
         waiting = list(zip(works, asks, job.results, strict=True))
         unfinished = len(job.requests)
@@ -84,7 +89,7 @@ class Answerer:
                 unfinished = job.unfinished
                 for work, ask, result in waiting:
                     if len(outputs := result.outputs[:]) == ask.params.n:
-                        work.answer = self._answer(result, outputs)
+                        work.answer = _answer(result, outputs)
                         ended.append(work)
                 if ended:
                     report(ended)
@@ -94,30 +99,24 @@ class Answerer:
         finally:
             running.cancel()
 
-    def _answer(self, result: RequestOutput, outputs: list[CompletionOutput]) -> Row:
-        samples = [
-            {
-                "generated_text": output.text,
-                "generated_tokens": output.token_ids,
-                "finish_reason": output.finish_reason,
-                "logprobs": output.token_logprobs,
-                "top_logprobs": self._alternatives(output.top_logprobs),
-            }
-            for output in sorted(outputs, key=attrgetter("index"))
-        ]
-        generated = sum(len(output.token_ids) for output in outputs)
-        answer = generation_answer(samples, len(result.prompt_token_ids), generated)
-        if result.prompt_logprobs is not None:
-            answer["prompt_logprobs"] = result.prompt_logprobs
-            answer["prompt_top_logprobs"] = self._alternatives(result.prompt_top_logprobs)
-        return answer
 
-    def _alternatives(self, positions: Sequence[TopLogprobs | None] | None) -> Any:
-        names = self._token_names
-        return positions and [
-            top and [{"token": names[id_], "token_id": id_, "logprob": top[id_]} for id_ in top]
-            for top in positions
-        ]
+def _answer(result: RequestOutput, outputs: list[CompletionOutput]) -> Row:
+    samples = [
+        {
+            "generated_text": output.text,
+            "generated_tokens": output.token_ids,
+            "finish_reason": output.finish_reason,
+            "logprobs": output.token_logprobs,
+            "top_logprobs": output.top_logprobs,
+        }
+        for output in sorted(outputs, key=attrgetter("index"))
+    ]
+    generated = sum(len(output.token_ids) for output in outputs)
+    answer = generation_answer(samples, len(result.prompt_token_ids), generated)
+    if result.prompt_logprobs is not None:
+        answer["prompt_logprobs"] = result.prompt_logprobs
+        answer["prompt_top_logprobs"] = result.prompt_top_logprobs
+    return answer
 
 
 def _asks(works: list[Work]) -> list[Ask]:

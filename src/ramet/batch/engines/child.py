@@ -1,18 +1,16 @@
 """One of Ramet's engines, whose step loop has a child process so that rows cannot hold it up."""
 
 import asyncio
-import gc
 from typing import TYPE_CHECKING
 
 from ramet.batch.config import ProcessorConfig
 from ramet.batch.work import Report, Work
 from ramet.front.engine_process import EngineProcess
+from ramet.front.garbage import settle_for_good
 from ramet.protocol.rerank_options import RerankOptions
 
 if TYPE_CHECKING:
     from ramet.async_llm import AsyncLLM
-
-_OBJECTS_BETWEEN_COLLECTIONS = 20_000  # At Python's 700, every batch would start one.
 
 
 class ChildEngine:
@@ -42,5 +40,4 @@ class ChildEngine:
 
         self._llm = ProcessLLM(self._process)
         self._answerer = Answerer(self._llm, self._config, self._reranking)
-        gc.freeze()  # Full collections over torch's objects would take a third of a row's time.
-        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+        settle_for_good()

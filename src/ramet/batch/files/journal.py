@@ -32,7 +32,7 @@ class Entry(NamedTuple):
     failed: bool
     input_tokens: int
     generated_tokens: int
-    answer: str  # A JSON object.
+    answer: bytes  # A JSON object.
 
 
 @dataclass(slots=True)
@@ -61,12 +61,16 @@ class Journal:
         self._input_tokens = self._generated_tokens = 0
         self._first_rows: dict[int, int] = {}  # By file.
         self._unsaved: list[Entry] = []
+        self._counted = 0  # Of the unsaved.
         self._saved_at = time.monotonic()
         pa.array([0]).to_numpy()  # PyArrow imports pandas on first use, which rows would wait for.
         for number in journal_files(folder):
-            self._count(number, self._read(number, _SCHEMA.names[:-1]))
+            columns = self._read(number, _SCHEMA.names[:-1]).columns
+            self._count(*(column.to_numpy() for column in columns))
+            self._first_rows[number] = int(columns[0].to_numpy().min())
 
     def counts(self) -> Counts:
+        self._count_unsaved()
         rows, errors = np.count_nonzero(self._status), np.count_nonzero(self._status == _FAILED)
         return Counts(int(rows), int(errors), self._input_tokens, self._generated_tokens)
 
@@ -88,17 +92,22 @@ class Journal:
         number = next(reversed(self._first_rows), -1) + 1
         with self._file(number).replacing(self._folder) as stream:
             pq.write_table(table, stream, use_dictionary=False, write_page_checksum=True)
-        self._count(number, table)
-        self._unsaved, self._saved_at = [], time.monotonic()
+        self._count_unsaved()
+        self._first_rows[number] = min(self._unsaved).row
+        self._unsaved, self._counted, self._saved_at = [], 0, time.monotonic()
 
-    def in_order(self) -> Iterator[str]:
-        """Every row's answer. A file is only read once its first row is due."""
+    def in_order(self) -> Iterator[bytes]:
+        """Every row's answer, saved or not. A file is only read once its first row is due."""
         unread = sorted(self._first_rows, key=self._first_rows.__getitem__, reverse=True)
-        held: dict[int, tuple[int, str]] = {}
+        newest = next(reversed(self._first_rows), -1) + 1
+        held = {entry.row: (newest, entry.answer) for entry in self._unsaved}
         for row in range(len(self._status)):
             while unread and self._first_rows[unread[-1]] <= row:
-                columns = self._read(number := unread.pop(), ["row", "answer"]).to_pydict()
-                for index, answer in zip(*columns.values(), strict=True):
+                rows, answers = self._read(number := unread.pop(), ["row", "answer"]).columns
+                each = zip(
+                    rows.to_pylist(), answers.cast(pa.large_binary()).to_pylist(), strict=True
+                )
+                for index, answer in each:
                     if index not in held or held[index][0] <= number:
                         held[index] = number, answer
             if row not in held:
@@ -117,9 +126,15 @@ class Journal:
         except RametError as error:
             raise RametError(f"{error}. If it is damaged, delete it: its rows run again") from None
 
-    def _count(self, number: int, table: pa.Table) -> None:
-        rows, failed, inputs, generated = (table[name].to_numpy() for name in _SCHEMA.names[:-1])
+    def _count_unsaved(self) -> None:
+        if new := self._unsaved[self._counted :]:
+            *columns, _ = zip(*new, strict=True)
+            self._count(*map(np.array, columns))
+            self._counted = len(self._unsaved)
+
+    def _count(
+        self, rows: np.ndarray, failed: np.ndarray, inputs: np.ndarray, generated: np.ndarray
+    ) -> None:
         self._status[rows] = np.where(failed, _FAILED, _ANSWERED)
         self._input_tokens += int(inputs.sum())
         self._generated_tokens += int(generated.sum())
-        self._first_rows[number] = int(rows.min())

@@ -50,7 +50,7 @@ class Output:
                 file.delete()
         return None
 
-    def write(self, writer: Writer, answers: Iterable[str]) -> None:
+    def write(self, writer: Writer, answers: Iterable[bytes]) -> None:
         if not self.is_folder:
             with self.location.replacing(self.state_folder) as stream:
                 return writer.write(stream, answers)

@@ -49,7 +49,10 @@ class State:
         saved, output = self._load(options.overwrite), self._output
         finished = saved is not None and saved["phase"] == "finished"
         delivered = finished and output.is_whole()
-        if saved is None or not (delivered or journal_files(self._folder)):
+        # A small job may have begun its output with no row saved.
+        writing = saved is not None and saved["phase"] == "writing" and not options.overwrite
+        begun = delivered or (writing and output.is_taken())
+        if saved is None or not (begun or journal_files(self._folder)):
             self._start_afresh(options.overwrite)
             return None
         changes = self._changes(saved, options)

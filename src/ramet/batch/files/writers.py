@@ -6,7 +6,7 @@ import io
 import json
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from itertools import islice
 from typing import Any
 
@@ -18,6 +18,7 @@ from ramet.batch.files.inference import in_groups
 from ramet.batch.files.records import Record
 from ramet.batch.files.source import Source
 
+_BYTES_PER_WRITE = 2**18  # Few calls, and it stays in the processor's cache.
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 _NUMBER = re.compile(r"[+-]?\d+([.,]\d+)*([eE][+-]?\d+)?")
 
@@ -33,35 +34,40 @@ class Writer:
             self._tables = source.tables(self._inputs)
             self._unwritten: list[pa.Table] = []
 
-    def write(self, stream: pa.NativeFile, answers: Iterable[str]) -> None:
+    def write(self, stream: pa.NativeFile, answers: Iterable[bytes]) -> None:
         """A whole file, of the next rows. An answer is a JSON object's text."""
-        groups = in_groups(answers, self._source.rows_at_once)
-        if self._format == "parquet":
-            return self._write_parquet(stream, groups)
-        if self._format != "jsonl":
-            assert self._added is not None
-            header = self._source.columns + self._added.names
-            stream.write(_encoded(self._csv_lines([[*map(_as_cell, header)]])))
-        for group in groups:
+        if self._format == "jsonl":
+            self._write_jsonl(stream, answers)
+        else:
+            write = self._write_parquet if self._format == "parquet" else self._write_csv
+            write(stream, in_groups(answers, self._source.rows_at_once))
+
+    def _write_jsonl(self, stream: pa.NativeFile, answers: Iterable[bytes]) -> None:
+        pending = bytearray()
+        for answer in answers:
             if self._added is None:
-                text = "\n".join(group) + "\n"
-            elif self._format == "jsonl":
-                text = "".join([self._json_line(*pair) for pair in self._paired(group)])
+                pending += answer
             else:
-                names = self._added.names
-                text = self._csv_lines(self._cells(*pair, names) for pair in self._paired(group))
-            stream.write(_encoded(text))
-        return None
+                pending += _encoded(self._json_inputs(next(self._records))[:-1] + ", ")
+                pending += memoryview(answer)[1:]
+            pending += b"\n"
+            if len(pending) >= _BYTES_PER_WRITE:
+                stream.write(pending)
+                pending = bytearray()
+        stream.write(pending)
 
-    def _paired(self, answers: list[str]) -> Iterator[tuple[Record, str]]:
-        return zip(islice(self._records, len(answers)), answers, strict=True)
+    def _json_inputs(self, record: Record) -> str:
+        return record.json_text or _as_json({n: record.row.get(n) for n in self._source.columns})
 
-    def _json_line(self, record: Record, answer: str) -> str:
-        if (inputs := record.json_text) is None:
-            inputs = _as_json({name: record.row.get(name) for name in self._source.columns})
-        return f"{inputs[:-1]}, {answer[1:]}\n"
+    def _write_csv(self, stream: pa.NativeFile, groups: Iterable[list[bytes]]) -> None:
+        assert self._added is not None
+        names = self._added.names
+        stream.write(_encoded(self._csv_lines([[*map(_as_cell, self._source.columns + names)]])))
+        for group in groups:
+            pairs = zip(islice(self._records, len(group)), group, strict=True)
+            stream.write(_encoded(self._csv_lines(self._cells(*pair, names) for pair in pairs)))
 
-    def _cells(self, record: Record, answer: str, added: list[str]) -> list[Any]:
+    def _cells(self, record: Record, answer: bytes, added: list[str]) -> list[Any]:
         """A spreadsheet's own cells stay as they were: an id may begin with a minus."""
         inputs = map(record.row.get, self._source.columns)
         if self._source.format not in ("csv", "tsv"):
@@ -75,7 +81,7 @@ class Writer:
         writer.writerows(rows)
         return text.getvalue()
 
-    def _write_parquet(self, stream: pa.NativeFile, groups: Iterable[list[str]]) -> None:
+    def _write_parquet(self, stream: pa.NativeFile, groups: Iterable[list[bytes]]) -> None:
         assert self._added is not None
         schema = pa.schema([*self._inputs, *self._added])
         with pq.ParquetWriter(stream, schema) as parquet:

@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 from ramet.api.errors import InvalidInputError
-from ramet.batch.columns import blank_answer, check_no_clash, output_row, output_schema
+from ramet.batch.columns import blank_answer, check_no_clash, output_schema, plain_row
 from ramet.batch.config import ProcessorConfig
 from ramet.batch.files.inference import common_type
 from ramet.batch.on_ray.parcels import unpack
@@ -38,7 +38,7 @@ class PostprocessWorker:
             if self._postprocess:
                 added = self._postprocessed(inputs.to_pylist(), works)
             else:
-                rows = [output_row(work, self._answers.names) for work in works]
+                rows = [plain_row(work, self._answers.names) for work in works]
                 added = pa.Table.from_pylist(rows, self._answers)
             yield pa.table(inputs.columns + added.columns, inputs.column_names + added.column_names)
 
@@ -53,7 +53,7 @@ class PostprocessWorker:
         assert self._postprocess
         if work.answer is None:
             return {}
-        answer = output_row(work, self._answers.names)
+        answer = plain_row(work, self._answers.names)
         shown = inputs | work.row | answer
         try:
             returned = call_on_row(self._postprocess, shown)
