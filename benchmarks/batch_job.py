@@ -23,6 +23,7 @@ from unittest.mock import patch
 
 import numpy as np
 
+from interface_cases import one_token_words
 from ramet.api.sampling import SamplingParams
 from ramet.batch.clustered import run_on_ray
 from ramet.batch.config import FileOptions, ProcessorConfig
@@ -32,14 +33,6 @@ from ramet.batch.files.source import Source
 from ramet.batch.job import FileJob
 from ramet.batch.local import run_locally
 from ramet.protocol.rerank_options import RerankOptions
-
-
-def one_token_words(folder):
-    from ramet.text.tokenizer import load_pretrained
-
-    tokenizer = load_pretrained(Path(folder))
-    spelled = tokenizer.backend_tokenizer.decode_batch([[id_] for id_ in range(len(tokenizer))])
-    return np.array([t for t in spelled if t[:1] == " " and t[1:].isalpha() and t.isascii()])
 
 
 def sizes(workload, rows, rng):
@@ -174,7 +167,8 @@ def main():
             measure = stack.enter_context(comparing(options, given.concurrency))
         else:
             measure = partial(peak_memory, options, given.concurrency)
-        words, path = one_token_words(given.tokenizer or given.model), Path(folder, "rows.jsonl")
+        words = np.array([*one_token_words(Path(given.tokenizer or given.model))])
+        path = Path(folder, "rows.jsonl")
         warm_up = ["short:1500"] if timing and not given.concurrency else []
         for place, case in enumerate(warm_up + (given.cases or usual)):
             workload, rows = case.split(":")

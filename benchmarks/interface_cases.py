@@ -3,9 +3,11 @@
 import math
 import zlib
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import tokenizers
 
 PERSON = {
     "type": "object",
@@ -71,6 +73,15 @@ class Work:
     def calls(self) -> list[list[str]]:
         step = self.prompts_per_call
         return [self.texts[first : first + step] for first in range(0, len(self.texts), step)]
+
+
+def one_token_words(folder: Path) -> dict[str, int]:
+    """Each with a space before it, and its id."""
+    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    spelled = tokenizer.decode_batch([[id_] for id_ in range(tokenizer.get_vocab_size())])
+    words = [text for text in spelled if text[:1] == " " and text[1:].isalpha() and text.isascii()]
+    encodings = tokenizer.encode_batch_fast(words, add_special_tokens=False)
+    return {word: e.ids[0] for word, e in zip(words, encodings, strict=True) if len(e.ids) == 1}
 
 
 def make_work(case: Case, size: Size, words: dict[str, int], salt: str) -> Work:

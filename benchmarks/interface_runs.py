@@ -7,6 +7,7 @@ for each interface that uses the engine. Imports are late, since each has a proc
 import asyncio
 import json
 import os
+import re
 import time
 from contextlib import closing, contextmanager
 from functools import cache, partial
@@ -14,6 +15,7 @@ from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 from unittest.mock import patch
+from urllib.request import urlopen
 
 import over_http
 from interface_cases import Work
@@ -25,7 +27,21 @@ SEQUENCES_AT_ONCE = 4096  # Of the 8,192 that the server's queue holds.
 class Timing(NamedTuple):
     seconds: float
     generated_tokens: int
-    device_seconds: float | None = None
+    device_seconds: float | None = None  # In this very run.
+
+
+def with_device_seconds(interface, clock):
+    """`clock` tells how long the device has been busy so far."""
+
+    def run(work: Work) -> Timing:
+        before = clock()
+        return interface(work)._replace(device_seconds=clock() - before)
+
+    return run
+
+
+def busy_seconds(stats) -> float:
+    return stats.prefill_seconds + stats.decode_seconds
 
 
 def call(door, work: Work, prompts: list, **settings):
@@ -47,20 +63,16 @@ def timed(work: Work, run) -> Timing:
 def blocking(options: dict, scratch: Path):
     from ramet import LLM
 
-    def device_seconds() -> float:
-        stats = llm.stats()
-        return stats.prefill_seconds + stats.decode_seconds
-
     def with_ids(work: Work) -> Timing:
-        prompts, before = work.ids.tolist(), device_seconds()
-        timing = timed(work, lambda: [call(llm, work, prompts, detokenize=False)])
-        return timing._replace(device_seconds=device_seconds() - before)
+        prompts = work.ids.tolist()
+        return timed(work, lambda: [call(llm, work, prompts, detokenize=False)])
 
     def with_text(work: Work) -> Timing:
         return timed(work, lambda: [call(llm, work, work.texts)])
 
     with LLM(**options) as llm:
-        yield os.getpid(), {"ids": with_ids, "text": with_text}
+        clocked = partial(with_device_seconds, clock=lambda: busy_seconds(llm.stats()))
+        yield os.getpid(), {"ids": clocked(with_ids), "text": clocked(with_text)}
 
 
 @contextmanager
@@ -74,7 +86,10 @@ def asynchronous(options: dict, scratch: Path):
         return timed(work, lambda: loop.run_until_complete(call_all(work)))
 
     with AsyncLLM(**options) as llm, closing(asyncio.new_event_loop()) as loop:
-        yield os.getpid(), {"async": run}
+        yield (
+            os.getpid(),
+            {"async": with_device_seconds(run, lambda: busy_seconds(asyncio.run(llm.stats())))},
+        )
 
 
 @contextmanager
@@ -89,11 +104,22 @@ def served(options: dict, scratch: Path):
         seconds, _, tokens = post_all(route, bodies, SEQUENCES_AT_ONCE // work.prompts_per_call)
         return Timing(seconds, tokens)
 
+    def device_seconds() -> float:
+        with urlopen(f"{url}/metrics") as reply:
+            found = re.findall(
+                rb"^ramet:compute_seconds_total\S+ (\S+)", reply.read(), re.MULTILINE
+            )
+        return sum(map(float, found))
+
     with (
         over_http.serving(scratch / "log", **options) as (url, server),
         over_http.posting(url, clients=min(os.cpu_count(), 8)) as post_all,
     ):
-        yield server.pid, {"http": partial(run, {}), "streams": partial(run, over_http.STREAMED)}
+        whole, streamed = (
+            with_device_seconds(partial(run, extra), device_seconds)
+            for extra in ({}, over_http.STREAMED)
+        )
+        yield server.pid, {"http": whole, "streams": streamed}
 
 
 @contextmanager
@@ -115,16 +141,18 @@ def in_files(options: dict, scratch: Path):
         return Timing(phases["job_s"], tokens)
 
     engine = batch_job.KeptEngine(ProcessorConfig(**options), None)
-    from ramet.batch import encoding  # Only now, while the engine loads.
+    from ramet.batch import encoding, fingerprint  # Only now, while the engine loads.
 
     with (
         patch("ramet.batch.engines.opening.ChildEngine", lambda *_: engine),
-        # Loading a tokenizer is part of a job's start, which is not timed.
+        # Hashing the weights and loading a tokenizer belong to a job's start, which is not timed.
+        patch.object(fingerprint, "_identify", cache(fingerprint._identify)),
         patch.object(encoding, "load_pretrained", cache(encoding.load_pretrained)),
     ):
         asyncio.run(engine.start())
-        with engine._llm:
-            yield os.getpid(), {"batch": run}
+        with engine._llm as llm:
+            clocked = with_device_seconds(run, lambda: busy_seconds(asyncio.run(llm.stats())))
+            yield os.getpid(), {"batch": clocked}
 
 
 @contextmanager

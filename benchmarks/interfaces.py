@@ -4,7 +4,9 @@
 
 The engine's own time is the device's, from `stats()` in the run of `LLM` with token ids. The other
 interfaces take text and return it. `AsyncLLM` and HTTP get a call for each prompt, or for each 100
-short ones. Starting an engine is never timed. The table goes to standard output, a row at a time.
+short ones. Starting an engine is never timed, nor is an HTTP client's parsing of its replies.
+Engines start two at a time, each with 0.45 of a GPU, which holds any case at the 0.6B shape.
+They warm up together, and then run in turn. The table goes to standard output, a row at a time.
 Exits with 1 if a run fails, or a large one is above a ratio of 1.25.
 """
 
@@ -16,16 +18,17 @@ import tempfile
 import time
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
-import tokenizers
 
 import interface_runs as runs
-from interface_cases import CASES, Size, make_work
+from interface_cases import CASES, Size, make_work, one_token_words
 from over_http import MOST_RATIO, SPAWN, model_folder, write_tokenizer
 
 ENGINES = {
@@ -49,23 +52,38 @@ def size_of(given: argparse.Namespace, case: str, size: str) -> Size:
     return getattr(CASES[case], size).scaled(given.scale, given.token_scale)
 
 
-def run_all(engine, names: list[str], given: argparse.Namespace, words: dict, parent) -> None:
-    """In a process of its own. Before each run it sends a process id, and after it the timing."""
-    with engine(given.options, given.scratch) as (pid, interfaces):
-        for name, size, case_name in product(names, ("warm_up", *SIZES), given.cases):
-            case, wanted = CASES[case_name], size_of(given, case_name, size)
-            case = case._replace(prompts_per_call=given.prompts_per_call or case.prompts_per_call)
-            work = make_work(case, wanted, words, f"{name} {size} {case_name}")
-            parent.send(pid)
-            parent.recv()
-            try:
-                timing = interfaces[name](work)
-                if timing:
-                    assert timing.generated_tokens == wanted.requests * wanted.output_tokens, timing
-            except Exception:
-                traceback.print_exc()
-                timing = "failed"
-            parent.send(timing or "none")
+def run_all(engine, names: list[str], given: argparse.Namespace, parent) -> None:
+    """In a process of its own. Once warm it sends a process id, and then runs what is asked."""
+
+    def prepared(name: str, size: str, case_name: str):
+        case, wanted = CASES[case_name], size_of(given, case_name, size)
+        case = case._replace(prompts_per_call=given.prompts_per_call or case.prompts_per_call)
+        work = make_work(case, wanted, words, f"{name} {size} {case_name}")
+        return partial(attempt, interfaces[name], work, wanted.requests * wanted.output_tokens)
+
+    with ThreadPoolExecutor(1) as thread, ExitStack() as stack:
+        finding = thread.submit(one_token_words, Path(given.options["tokenizer"]))
+        pid, interfaces = stack.enter_context(engine(given.options, given.scratch))
+        words = finding.result()
+        for name, case_name in product(names, given.cases):
+            prepared(name, "warm_up", case_name)()
+        parent.send(pid)
+        with suppress(EOFError):
+            while True:
+                run = prepared(*parent.recv())
+                parent.send(None)
+                parent.recv()  # Its memory has been read.
+                parent.send(run())
+
+
+def attempt(interface, work, tokens: int) -> runs.Timing | str:
+    try:
+        timing = interface(work)
+        assert timing is None or timing.generated_tokens == tokens, timing
+    except Exception:
+        traceback.print_exc()
+        return "failed"
+    return timing or "none"
 
 
 def family(pid: int) -> list[psutil.Process]:
@@ -82,58 +100,86 @@ def resident_mib(processes: list[psutil.Process]) -> float:
     return total / 2**20
 
 
-def watch_run(child, patience: float) -> Result:
-    """From outside, where sampling the memory takes no interpreter lock from the run."""
-    deadline = time.monotonic() + patience
-    if not child.poll(patience):
-        raise TimeoutError
-    processes = family(child.recv())
-    before = peak = resident_mib(processes)
-    child.send(None)
-    while not child.poll(SAMPLING_SECONDS):
-        peak = max(peak, resident_mib(processes))
-        if time.monotonic() > deadline:
-            raise TimeoutError
-    return Result(child.recv(), peak - before)
+class Child:
+    """An engine's process. One that ends or hangs costs only its own rows."""
 
+    def __init__(self, engine, names: list[str], given: argparse.Namespace) -> None:
+        self.names, self._patience, self._pid = names, given.patience, None
+        self._pipe, theirs = SPAWN.Pipe()
+        self._process = SPAWN.Process(target=run_all, args=(engine, names, given, theirs))
+        self._process.start()
+        theirs.close()
 
-@contextmanager
-def started(*arguments):
-    """Leaves no process behind, so that the next engine finds the device empty."""
-    ours, theirs = SPAWN.Pipe()
-    process = SPAWN.Process(target=run_all, args=(*arguments, theirs))
-    process.start()
-    theirs.close()
-    try:
-        yield ours
-    finally:
-        members = family(process.pid)
-        process.join(10)
+    def wait_until_warm(self) -> None:
+        with self._or_lost():
+            self._pid = self._next()
+
+    def run(self, *which: str) -> Result:
+        """Watched from outside, where sampling the memory takes no interpreter lock from it."""
+        with self._or_lost():
+            if self._pid:
+                self._pipe.send(which)
+                self._next()
+                processes = family(self._pid)
+                levels = [resident_mib(processes)]
+                self._pipe.send(None)
+                timing = self._next(lambda: levels.append(resident_mib(processes)))
+                return Result(timing, max(levels) - levels[0])
+        return Result("failed")
+
+    def close(self, patience: float = 10) -> None:
+        """Leaves no process behind, so that the next engines find the device empty."""
+        members = family(self._process.pid) if self._process.is_alive() else []
+        self._pipe.close()
+        self._process.join(patience)
         for member in members:
             with suppress(psutil.Error):
                 member.kill()
-        process.join()
+        self._process.join()
+
+    def _next(self, meanwhile=lambda: None):
+        deadline = time.monotonic() + self._patience
+        while not self._pipe.poll(SAMPLING_SECONDS):
+            meanwhile()
+            if time.monotonic() > deadline:
+                raise TimeoutError
+        return self._pipe.recv()
+
+    @contextmanager
+    def _or_lost(self):
+        try:
+            yield
+        except (EOFError, OSError) as error:
+            note(f"{' and '.join(self.names)} has ended or hangs: {error!r}")
+            self._pid = None
+            self.close(patience=0)
 
 
-def measure(given: argparse.Namespace, words: dict) -> Iterator[tuple[str, str, dict[str, Result]]]:
-    """Each interface and size, with its results by case. A lost engine costs only its own rows."""
-    for engine, titles in ENGINES.items():
-        if not (names := [name for name in titles if name in {"ids", *given.interfaces}]):
-            continue
-        with started(engine, names, given, words) as child:
-            lost = False
-            for name, size in product(names, ("warm_up", *SIZES)):
-                results = dict.fromkeys(given.cases, Result("failed"))
-                try:
-                    for case in () if lost else given.cases:
-                        results[case] = watch_run(child, given.patience)
+def measure(given: argparse.Namespace) -> Iterator[tuple[str, str, dict[str, Result]]]:
+    """Each interface and size, with its results by case."""
+    asked = {"ids", *given.interfaces}
+    wanted = [(engine, [n for n in titles if n in asked]) for engine, titles in ENGINES.items()]
+    wanted = [(engine, names) for engine, names in wanted if names]
+    for first in range(0, len(wanted), given.together):
+        children = [Child(*each, given) for each in wanted[first : first + given.together]]
+        try:
+            for child in children:
+                child.wait_until_warm()
+            for child in children:
+                for name, size in product(child.names, SIZES):
+                    results = {}
+                    for case in given.cases:
+                        results[case] = child.run(name, size, case)
                         if size == "large":
-                            print(f"{name} {case}: {results[case].timing}", file=sys.stderr)
-                except (EOFError, OSError) as error:
-                    lost = True
-                    print(f"{name} has ended or hangs: {error!r}", file=sys.stderr)
-                if size in SIZES:
+                            note(f"{name} {case}: {results[case].timing}")
                     yield name, size, results
+        finally:
+            with ThreadPoolExecutor() as threads:
+                list(threads.map(Child.close, children))
+
+
+def note(text: str) -> None:
+    print(f"{time.time() - psutil.Process().create_time():4.0f} s: {text}", file=sys.stderr)
 
 
 def print_row(*cells: str) -> None:
@@ -184,15 +230,6 @@ def help_seconds() -> float:
     return time.perf_counter() - start
 
 
-def find_words(folder: Path) -> dict[str, int]:
-    from batch_job import one_token_words
-
-    words = one_token_words(folder).tolist()
-    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-    encodings = tokenizer.encode_batch(words, add_special_tokens=False)
-    return {word: e.ids[0] for word, e in zip(words, encodings, strict=True) if len(e.ids) == 1}
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
@@ -205,7 +242,8 @@ def main() -> int:
     add("--token-scale", type=float, default=1.0, help="multiplies prompts' and outputs' lengths")
     add("--prompts-per-call", type=int, help="through AsyncLLM and HTTP, in every case")
     add("--options", type=json.loads, default={}, help="engine options, as JSON")
-    add("--patience", type=float, default=120, help="seconds for an engine's start or a run")
+    add("--together", type=int, default=2, help="engines that start at once and share a GPU")
+    add("--patience", type=float, default=90, help="seconds for an engine's start or a run")
     given = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as scratch:
@@ -214,8 +252,9 @@ def main() -> int:
         if not (given.tokenizer or (folder / "tokenizer.json").exists()):
             last_token = json.loads((folder / "config.json").read_text())["eos_token_id"]
             tokenizer = write_tokenizer(given.scratch, last_token + 1)
-        given.options |= {"model": str(folder), "tokenizer": str(tokenizer)}
-        passed = print_table(given, measure(given, find_words(tokenizer)))
+        share = {"gpu_memory_utilization": 0.9 / given.together}
+        given.options = share | given.options | {"model": str(folder), "tokenizer": str(tokenizer)}
+        passed = print_table(given, measure(given))
     print(f"\n`ramet --help` takes {min(help_seconds() for _ in range(3)):.2f} s.")
     return int(not passed)
 
