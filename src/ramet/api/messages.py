@@ -39,12 +39,12 @@ class EngineRequest:
     prompt: Ints  # int32, never written to, so that samples can share it.
     params: SamplingParams | None = None
     sample_index: int = 0  # Which of `params.n` this is.
-    label_token_ids: Ints | None = None
-    score_from: int | None = None  # At least 1, and below the prompt's length.
-    score_alternatives: int = 0  # The likeliest tokens to return beside each prompt score.
     stream: bool = False  # Report tokens in every step, not only at the end.
     priority: int = 0  # Lower runs first.
     cache_salt: str | None = None
+    label_token_ids: Ints | None = None
+    score_from: int | None = None  # At least 1, and below the prompt's length.
+    score_alternatives: int = 0  # The likeliest tokens to return beside each prompt score.
 
 
 @dataclass(slots=True)

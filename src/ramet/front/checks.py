@@ -9,7 +9,7 @@ from ramet.api.messages import EngineLimits, Ints
 from ramet.api.sampling import SamplingParams
 from ramet.api.structured import StructuredOutputsParams
 from ramet.engine.grammars import check_grammar
-from ramet.front.prompts import read_ids
+from ramet.front.prompts import Encode, read_ids
 
 CheckGrammar = Callable[[StructuredOutputsParams, str], None]
 
@@ -17,9 +17,7 @@ _PRIORITY_RANGE = range(-(2**31), 2**31)
 _CHARACTERS_PER_TOKEN = 16  # Far more than in ordinary text, which is therefore tokenised once.
 
 
-def check_text_lengths(
-    texts: Sequence[str], encode: Callable[[list[str]], list[list[int]]], limits: EngineLimits
-) -> None:
+def check_text_lengths(texts: Sequence[str], encode: Encode, limits: EngineLimits) -> None:
     """Refuses text that is far too long by its beginning: the whole could take many seconds."""
     for text in texts:
         size = _CHARACTERS_PER_TOKEN * limits.max_model_len

@@ -47,7 +47,7 @@ class Collector:
 
     def add(self, job: Job[Any]) -> None:
         ids = range(self._next_id, self._next_id + len(job.requests))
-        self._next_id = ids.stop
+        job.first_id, self._next_id = ids.start, ids.stop
         for request, request_id in zip(job.requests, ids, strict=True):
             request.request_id = request_id
         self._jobs.update(dict.fromkeys(ids, job))
@@ -79,7 +79,7 @@ class Collector:
             owners = scores.request_ids.tolist()
             for request_id, span in zip(owners, _spans(scores.counts), strict=True):
                 if (job := self._jobs.get(request_id)) is not None:
-                    job.add_scores(request_id - job.requests[0].request_id, scores, span)
+                    job.add_scores(request_id - job.first_id, scores, span)
         changed: set[Job[Any]] = set()
         for tokens in output.tokens:
             self._receive_tokens(tokens, changed)
@@ -97,11 +97,10 @@ class Collector:
             if (job := self._jobs.get(request_id)) is None:
                 continue
             changed.add(job)
-            index = request_id - job.requests[0].request_id
             if finish in _FAILURES:
                 kind = InvalidInputError if finish == Finish.BAD_GRAMMAR else EngineError
                 self.abort(job, kind(_FAILURES[finish]))
-            elif job.add_tokens(index, tokens, span, finish, cached):
+            elif job.add_tokens(request_id - job.first_id, tokens, span, finish, cached):
                 del self._jobs[request_id]
                 job.unfinished -= 1
                 if finish == running:  # A stop string, which the engine cannot see.

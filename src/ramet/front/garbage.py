@@ -1,13 +1,12 @@
-"""Keeps Python's full garbage collections out of the way of the steps."""
+"""Keeps Python's garbage collections out of the way of the steps."""
 
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-# Python considers a full collection after 10 middle ones. At this many, some two million objects
-# lie between two of them.
-_MIDDLE_COLLECTIONS = 256
-_OBJECTS_BETWEEN_COLLECTIONS = 50_000  # At Python's 700, every step's results would start one.
+# Python starts a collection after 700 new objects. At this many, those that live for a step or two
+# are gone before one starts, and some five million lie between two full collections.
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
 def settle_for_good() -> None:
@@ -17,19 +16,18 @@ def settle_for_good() -> None:
 
 
 @contextmanager
-def fewer_full_collections() -> Iterator[None]:
-    """Each walks all of torch's objects and all results so far, while the device stands idle.
+def fewer_collections() -> Iterator[None]:
+    """A full one walks all of torch's objects and all results so far, while the device is idle.
 
-    Young objects are collected as usual. Where blocks overlap, the first puts the setting back.
+    Where blocks overlap, the first puts the setting back.
     """
-    young, middle, usual = gc.get_threshold()
-    if usual >= _MIDDLE_COLLECTIONS:
+    usual = gc.get_threshold()[0]
+    if not 0 < usual < _OBJECTS_BETWEEN_COLLECTIONS:
         yield
         return
     try:
-        gc.set_threshold(young, middle, _MIDDLE_COLLECTIONS)
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         yield
     finally:
-        young, middle, now = gc.get_threshold()
-        if now == _MIDDLE_COLLECTIONS:
-            gc.set_threshold(young, middle, usual)
+        if gc.get_threshold()[0] == _OBJECTS_BETWEEN_COLLECTIONS:
+            gc.set_threshold(usual)

@@ -1,6 +1,7 @@
 """The job that generates: `n` samples for each prompt, whole or as deltas."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 
 from ramet.api.messages import EngineRequest, Finish, Ints, Scores, Tokens
 from ramet.api.results import CompletionDelta, RequestOutput
@@ -30,28 +31,15 @@ class GenerationJob(Job[list[RequestOutput]]):
         each = zip(prompts, texts, sampling_params, priorities, strict=True)
         for prompt, text, params, priority in each:
             every_step = stream or bool(params.stop)
-            samples = [
-                EngineRequest(
-                    0,
-                    prompt,
-                    params,
-                    i,
-                    stream=every_step,
-                    priority=priority,
-                    cache_salt=cache_salt,
-                )
-                for i in range(params.n)
-            ]
             result = RequestOutput(text, [], None, None, len(prompt), [])
-            if params.prompt_logprobs is not None:
-                result.prompt_logprobs = [None]
-                result.prompt_top_logprobs = [None] if params.prompt_logprobs else None
-                if len(prompt) > 1:
-                    samples[0].score_from = 1
-                    samples[0].score_alternatives = params.prompt_logprobs
-            requests += samples
             self.results.append(result)
-            self._owners += [result] * params.n
+            for index in range(params.n):
+                requests.append(
+                    EngineRequest(0, prompt, params, index, every_step, priority, cache_salt)
+                )
+                self._owners.append(result)
+            if params.prompt_logprobs is not None:
+                _score_prompt(requests[-params.n], result, params.prompt_logprobs)
         super().__init__(requests)
         self.read_alternatives: AlternativesReader = as_dicts  # May be replaced before it runs.
         self._tokenizer = tokenizer
@@ -118,14 +106,22 @@ class GenerationJob(Job[list[RequestOutput]]):
         return sample
 
     def _retire(self, index: int) -> None:
-        result = self._owners[index]
+        result, request = self._owners[index], self.requests[index]
+        assert request.params is not None
         if not result.outputs:
-            result.prompt_token_ids = self.requests[index].prompt.tolist()
+            result.prompt_token_ids = request.prompt.tolist()
         result.outputs.append(self._running.pop(index).output)
-        params = self.requests[index].params
-        if params is not None and len(result.outputs) == params.n:
-            result.outputs.sort(key=lambda output: output.index)
+        if len(result.outputs) == request.params.n:
+            if request.params.n > 1:
+                result.outputs.sort(key=attrgetter("index"))
             self._completed.append(result)
 
     def _result(self) -> list[RequestOutput]:
         return self.results
+
+
+def _score_prompt(request: EngineRequest, result: RequestOutput, alternatives: int) -> None:
+    result.prompt_logprobs = [None]
+    result.prompt_top_logprobs = [None] if alternatives else None
+    if len(request.prompt) > 1:
+        request.score_from, request.score_alternatives = 1, alternatives

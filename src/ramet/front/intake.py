@@ -73,7 +73,7 @@ class Intake:
             for index, conversation in enumerate(_as_conversations(conversations))
         ]
         checks.check_text_lengths(rendered, tokenizer.encode_escaped, self.limits)
-        ids = pack_ids(tokenizer.encode_escaped(rendered), self.limits.vocab_size, "conversation")
+        ids = pack_ids(rendered, tokenizer.encode_escaped, self.limits.vocab_size, "conversation")
         texts = [tokenizer.unescape(text) for text in rendered]
         return self._generation(ids, texts, params, priority, cache_salt, stream)
 

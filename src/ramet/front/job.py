@@ -14,6 +14,7 @@ class Job(ABC, Generic[Result]):
 
     def __init__(self, requests: list[EngineRequest]) -> None:
         self.requests = requests
+        self.first_id = 0  # Of its requests, once they are numbered.
         self.unfinished = len(requests)
         self.error: RametError | None = None
 

@@ -2,8 +2,8 @@
 
 import operator
 from array import array
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import accumulate, pairwise
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import pairwise
 from numbers import Number
 from typing import Any, Protocol
 
@@ -23,43 +23,54 @@ class IdArray(Protocol):
 TokenIds = Sequence[int] | IdArray
 Prompt = str | TokenIds | Mapping[str, Any]
 Prompts = Prompt | Iterable[Prompt]
+Encode = Callable[[list[str]], list[list[int]]]
+
+# Enough to fill many cores. The tokenizer's results take far more memory than the packed ids.
+_TEXTS_AT_ONCE = 1024
 
 
 def read_prompts(
-    prompts: Prompts,
-    encode: Callable[[list[str]], list[list[int]]],
-    vocab_size: int,
-    noun: str = "prompt",
+    prompts: Prompts, encode: Encode, vocab_size: int, noun: str = "prompt"
 ) -> tuple[list[Ints], list[str | None]]:
     """Each prompt's ids, and its text if it was given as text."""
     items = [
-        item if type(item) is list else _text_or_list(item, f"{noun} {index}")
+        item if _needs_no_reading(item) else _text_or_list(item, f"{noun} {index}")
         for index, item in enumerate(_as_batch(prompts, noun))
     ]
     texts = [item if isinstance(item, str) else None for item in items]
-    if distinct := list(dict.fromkeys(filter(None, texts))):
-        encoded = dict(zip(distinct, encode(distinct), strict=True))
-        items = [encoded[text] if text else item for item, text in zip(items, texts, strict=True)]
-    return pack_ids(items, vocab_size, noun), texts
+    return pack_ids(items, encode, vocab_size, noun), texts
 
 
-def pack_ids(lists: Sequence[Any], vocab_size: int, noun: str) -> list[Ints]:
-    """Views of one array. A list that is given several times is converted once."""
-    distinct = {id(ids): ids for ids in lists}
-    flat = array("I")  # CPython fills unsigned arrays three times as fast as signed ones.
-    try:
-        for ids in distinct.values():
+def pack_ids(items: Sequence[Any], encode: Encode, vocab_size: int, noun: str) -> list[Ints]:
+    """Views of one array. A text or a list that is given several times is converted once."""
+    keys = [item if isinstance(item, str) else id(item) for item in items]
+    distinct = dict(zip(keys, items, strict=True))
+    flat, ends = array("I"), [0]  # CPython fills unsigned arrays three times as fast as signed.
+    for ids in _as_lists(list(distinct.values()), encode):
+        try:
             flat.fromlist(ids)
-        valid = all(lists) and np.frombuffer(flat, np.uint32).max(initial=0) < vocab_size
-    except (TypeError, OverflowError):
-        valid = False
-    if not valid:
-        for index, ids in enumerate(lists):
+        except (TypeError, OverflowError):
+            break
+        if not ids:
+            break
+        ends.append(len(flat))
+    if len(ends) <= len(distinct) or np.frombuffer(flat, np.uint32).max(initial=0) >= vocab_size:
+        for index, ids in enumerate(_as_lists(items, encode)):
             read_ids(ids, vocab_size, f"{noun} {index}")
     packed = np.frombuffer(flat, np.int32)
-    spans = pairwise(accumulate(map(len, distinct.values()), initial=0))
-    views = {key: packed[start:stop] for key, (start, stop) in zip(distinct, spans, strict=True)}
-    return [views[id(ids)] for ids in lists]
+    views = [packed[start:stop] for start, stop in pairwise(ends)]
+    if len(views) == len(items):
+        return views
+    return list(map(dict(zip(distinct, views, strict=True)).__getitem__, keys))
+
+
+def _as_lists(items: Sequence[Any], encode: Encode) -> Iterator[list[int]]:
+    for first in range(0, len(items), _TEXTS_AT_ONCE):
+        some = items[first : first + _TEXTS_AT_ONCE]
+        if texts := [item for item in some if isinstance(item, str)]:
+            encoded = iter(encode(texts))
+            some = [next(encoded) if isinstance(item, str) else item for item in some]
+        yield from some
 
 
 def read_ids(ids: Any, vocab_size: int, name: str) -> list[int]:
@@ -96,6 +107,10 @@ def _as_batch(prompts: Any, noun: str) -> list[Any]:
         raise InvalidInputError(f"{noun}s must be strings or lists of token ids, not {prompts!r}")
     items = list(prompts)
     return [items] if items and isinstance(_plain(items[0]), Number) else items
+
+
+def _needs_no_reading(item: Any) -> bool:
+    return type(item) is list or (type(item) is str and item.isascii() and item != "")
 
 
 def _text_or_list(item: Any, name: str) -> Any:

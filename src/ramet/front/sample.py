@@ -19,9 +19,15 @@ _REASONS: dict[int, FinishReason] = {
     Finish.LENGTH: "length",
     Finish.ABORT: "abort",
 }
+_STOP = Finish.STOP.value  # Looking a member up costs more than comparing it.
 
 
 class Sample:
+    __slots__ = (
+        "_detokenizer", "_params", "_pieces", "_pieces_sent", "_tokens_sent", "_version",
+        "_version_starts", "output",
+    )  # fmt: skip
+
     def __init__(self, index: int, params: SamplingParams, tokenizer: Tokenizer | None) -> None:
         self._params = params
         logprobs: list[float] | None = None if params.logprobs is None else []
@@ -45,12 +51,12 @@ class Sample:
         params, output = self._params, self.output
         ids = tokens.token_ids[span].tolist()
         if self._detokenizer is not None:
-            hides_last = finish == Finish.STOP and not params.include_stop_str_in_output
+            hides_last = finish == _STOP and not params.include_stop_str_in_output
             text, used = self._detokenizer.add(ids[:-1] if hides_last else ids)
             self._pieces.append(text)
             if (stop_string := self._detokenizer.stop_string) is not None:
                 ids, span = ids[:used], slice(span.start, span.start + used)
-                finish, output.stop_reason = Finish.STOP, stop_string
+                finish, output.stop_reason = _STOP, stop_string
 
         if ids and tokens.weight_version != self._version:
             self._version = tokens.weight_version
@@ -61,14 +67,14 @@ class Sample:
         if output.top_logprobs is not None and tokens.alternatives and ids:
             likeliest = tokens.alternatives.best(span, params.logprobs or 0)
             output.top_logprobs += read(tokens.token_ids[span], tokens.logprobs[span], likeliest)
-        if finish != Finish.RUNNING:
+        if finish:
             self.end(finish)
 
     def end(self, finish: int) -> None:
         output = self.output
         output.finish_reason = _REASONS[finish]
         output.weight_versions = self._versions_from(0)
-        if finish == Finish.STOP and output.stop_reason is None:
+        if finish == _STOP and output.stop_reason is None:
             last = output.token_ids[-1]
             output.stop_reason = last if last in self._params.stop_token_ids else None
         if self._detokenizer is not None:
@@ -97,6 +103,6 @@ class Sample:
         for version, start in reversed(self._version_starts):
             if end <= first:
                 break
-            runs.insert(0, VersionRun(version, end - max(start, first)))
+            runs.insert(0, VersionRun(version, end - (start if start > first else first)))
             end = start
         return runs

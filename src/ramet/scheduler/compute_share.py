@@ -37,25 +37,28 @@ class StepBudget:
         """Take up to `wanted` tokens from position `start`, within one lane's part."""
         count = min(wanted, -(-self.tokens // lanes_left))
         if self._deadline is not None:
-            spent = self._model.seconds(self.work)
-            limit = spent + (self._deadline - spent) / lanes_left
-
-            def too_long(tokens: int) -> bool:
-                work = self.work.with_chunk(start, tokens, first_read)
-                return self._model.seconds(work) > limit or not self._model.has_seen_the_like_of(
-                    work
-                )
-
-            if too_long(count):
-                count = bisect.bisect_left(range(1, count), True, key=too_long)
-                excess = _excess_over_round_size(self.work.tokens + count)
-                count -= excess if 4 * excess <= count else 0
-            # A first token always runs, or a share too small for one would never be used.
-            if not count and not self.work.prefill_pairs and limit > spent:
-                count = min(wanted, 1)
+            count = self._fit_in_time(self._deadline, start, count, first_read, lanes_left)
         self.work = self.work.with_chunk(start, count, first_read)
         self.tokens -= count
         return count
+
+    def _fit_in_time(
+        self, deadline: float, start: int, most: int, first_read: int, lanes_left: int
+    ) -> int:
+        spent = self._model.seconds(self.work)
+        limit = spent + (deadline - spent) / lanes_left
+
+        def too_long(tokens: int) -> bool:
+            work = self.work.with_chunk(start, tokens, first_read)
+            return self._model.seconds(work) > limit or not self._model.has_seen_the_like_of(work)
+
+        if not too_long(most):
+            return most
+        count = bisect.bisect_left(range(1, most), True, key=too_long)
+        excess = _excess_over_round_size(self.work.tokens + count)
+        count -= excess if 4 * excess <= count else 0
+        # A first token always runs, or a share too small for one would never be used.
+        return count or int(most > 0 and not self.work.prefill_pairs and limit > spent)
 
 
 class ComputeShare:

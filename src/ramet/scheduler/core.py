@@ -76,16 +76,15 @@ class Scheduler:
 
     def add(self, request: EngineRequest, constraint: Any = None) -> None:
         self._arrivals += 1
-        rank = (request.priority, self._arrivals)
-        first_score = request.score_from or len(request.prompt)
-        sequence = Sequence(
-            request, rank, request.prompt, first_score, arrived_at=self.compute.clock
-        )
-        sequence.constraint = constraint
-        self._sequences[request.request_id] = sequence
+        rank, length = (request.priority, self._arrivals), len(request.prompt)
+        only_scored = request.params is None and request.label_token_ids is None
+        sequence = self._sequences[request.request_id] = Sequence(
+            request, rank, request.prompt, length - only_scored, request.score_from or length,
+            self.compute.clock, constraint,
+        )  # fmt: skip
         self._estimate_remaining(sequence)
         self._queue.arrive(sequence)
-        self._totals.prompt_tokens += len(request.prompt)
+        self._totals.prompt_tokens += length
 
     def end(self, request_id: int, reason: Finish) -> None:
         """End a request early, if it has not ended yet."""
@@ -147,7 +146,7 @@ class Scheduler:
         if drafts:
             draft_counts = rows.put_drafts(drafts)
             positions = alone.tokens + int(draft_counts.sum())
-            alone = replace(alone, tokens=positions, reads=positions)
+            alone = alone._replace(tokens=positions, reads=positions)
         charge = Charge(alone, alone, None)
         starting: list[int] = []
         if self._queue:
@@ -244,36 +243,38 @@ class Scheduler:
 
     def _estimate_remaining(self, sequence: Sequence) -> None:
         """A long conversation that is mostly cached is short work, where the policy cares."""
-        cached = (
-            self._residents.cached_length(sequence) if self._queue.policy != "round-robin" else 0
-        )
-        sequence.remaining = sequence.prefill_end - min(cached, sequence.first_read)
+        sequence.remaining = sequence.prefill_end
+        if self._queue.policy != "round-robin":
+            sequence.remaining -= min(self._residents.cached_length(sequence), sequence.first_read)
 
     def _preempt(self, sequence: Sequence) -> None:
         row = sequence.row
         if sequence.request.params:
             self._report(np.array([row]), np.array([Finish.RUNNING], np.int8))
-        self._release(sequence)
+        self._release([sequence])
         if sequence.request.params:
             sequence.tokens = self.rows.tokens[row, : self.rows.length[row]].copy()
+            sequence.prefill_end = len(sequence.tokens)
         self._estimate_remaining(sequence)
         sequence.due = 0  # Its reader is already waiting for the next token.
         self._queue.add(sequence)
         self._totals.preemptions += 1
 
-    def _release(self, sequence: Sequence) -> None:
-        if sequence in self._queue:
-            self._queue.remove(sequence)
-        if self.on_release and self.rows.decoding[sequence.row]:
-            self.on_release(sequence)
-        self._residents.release(sequence)
+    def _release(self, sequences: list[Sequence]) -> None:
+        for sequence in sequences:
+            if sequence.queued:
+                self._queue.remove(sequence)
+            if self.on_release and self.rows.decoding[sequence.row]:
+                self.on_release(sequence)
+        self._residents.release(sequences)
 
     def _report(
         self, rows: Ints, finishes: Ints, step: tuple[Alternatives, Ints] | None = None
     ) -> None:
-        self._output.tokens.append(self.rows.report(rows, finishes, step))
-        for row in rows[finishes.nonzero()].tolist():
-            self._release(self._sequences.pop(self.rows.sequences[row].request.request_id))
+        tokens = self.rows.report(rows, finishes, step)
+        self._output.tokens.append(tokens)
+        if ended := tokens.request_ids[finishes.nonzero()].tolist():
+            self._release(list(map(self._sequences.pop, ended)))
 
     def _settle_draws(self, draws: Draws, picked: Picked) -> Ints | None:
         finishes = self.rows.finishes(draws.rows, draws.offsets, picked.token_ids, picked.logprobs)
@@ -317,11 +318,10 @@ class Scheduler:
             picked.alternatives and picked.alternatives.at(kept),
             places,
         )  # fmt: skip
-        finishes = np.zeros(len(rows), np.int8)
-        for index, (sequence, count) in enumerate(zip(sequences, counts.tolist(), strict=True)):
+        for sequence, count in zip(sequences, counts.tolist(), strict=True):
             sequence.next_score += count
-            if not sequence.request.params and sequence.next_score >= len(sequence.tokens):
-                finishes[index] = Finish.LENGTH.value
+        ended = [not s.request.params and s.next_score >= len(s.tokens) for s in sequences]
+        finishes = np.array(ended, np.int8) * Finish.LENGTH.value
         overflowed = np.logical_or.reduceat(~np.isfinite(logprobs), run_starts(counts))
         finishes[overflowed] = Finish.NOT_FINITE.value
         if finishes.any():

@@ -1,6 +1,6 @@
 """Predicts a step's time on the device from its size, fitted to the times measured so far."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,20 +12,17 @@ BENDS = (0, 16, 64, 128, 256, 512)
 FORGETTING = 0.9995  # A step's weight halves in about 1,400 further steps.
 
 
-@dataclass(frozen=True, slots=True)
-class Work:
+class Work(NamedTuple):
     tokens: int = 0
     reads: int = 0  # Positions whose logits are computed.
     decode_slots: int = 0  # The decodes' contexts, counting a shared span once.
     prefill_pairs: int = 0  # Of a prefill's query and a key.
 
     def with_chunk(self, start: int, count: int, first_read: int) -> "Work":
-        return Work(
-            self.tokens + count,
-            self.reads + max(start + count - max(start, first_read), 0),
-            self.decode_slots,
-            self.prefill_pairs + count * (2 * start + count + 1) // 2,
-        )
+        tokens, reads, decode_slots, pairs = self
+        reads += count if first_read <= start else max(start + count - first_read, 0)
+        pairs += count * (2 * start + count + 1) // 2
+        return Work(tokens + count, reads, decode_slots, pairs)
 
     def features(self) -> list[int]:
         bent = [max(self.tokens - bend, 0) for bend in BENDS]

@@ -22,32 +22,32 @@ class Chunk:
     start: int
     end: int
     first_stored: int
-
-    @property
-    def read_count(self) -> int:
-        return max(self.end - max(self.start, self.sequence.first_read), 0)
+    read_count: int
 
 
 class PlanBuilder:
     def __init__(self, rows: Rows, tiling: Tiling) -> None:
         self._rows = rows
         self._tiling = tiling
-        self._chunks: list[Chunk] = []
-        self._slot_runs: list[tuple[int, int, int]] = []  # Row, start, end.
+        self.chunks: list[Chunk] = []
+        self._slot_runs: list[int] = []  # Each run's row, start and count.
+        self._slots: list[Ints] = []
         self._chunk_ending_at: dict[Node, int] = {}
         self._completed: list[tuple[Sequence, int]] = []  # With the chunk whose last read it takes.
 
     def add_slots(self, row: int, start: int, end: int) -> None:
-        if end > start:
-            self._slot_runs.append((row, start, end))
+        self._slot_runs += row, start, end - start
+        self._slots.append(self._rows.slots[row, start:end])
 
-    def add_chunk(self, chunk: Chunk) -> None:
-        sequence = chunk.sequence
-        if chunk.end == len(sequence.tokens):
+    def add_chunk(
+        self, sequence: Sequence, start: int, end: int, first_read: int, first_stored: int
+    ) -> None:
+        if end == len(sequence.tokens):
             assert sequence.tip
-            self._chunk_ending_at[sequence.tip] = len(self._chunks)
-            self._completed.append((sequence, len(self._chunks)))
-        self._chunks.append(chunk)
+            self._chunk_ending_at[sequence.tip] = len(self.chunks)
+            self._completed.append((sequence, len(self.chunks)))
+        read_count = end - max(start, first_read) if end > first_read else 0
+        self.chunks.append(Chunk(sequence, start, end, first_stored, read_count))
 
     def share_last_read(self, sequence: Sequence) -> bool:
         """Give a fully cached prompt the logits of an equal one in this step, if there is one."""
@@ -59,12 +59,12 @@ class PlanBuilder:
 
     def build(self, decodes: SlotWrites, previous: Plan | None) -> Plan | None:
         """`decodes` has their rows in ascending order. `previous` is the step before's plan."""
-        if not self._chunks and not len(decodes.rows):
+        if not self.chunks and not len(decodes.rows):
             return None
-        steady = not self._chunks and len(decodes.slots) == len(decodes.rows)
+        steady = not self.chunks and len(decodes.slots) == len(decodes.rows)
         if steady and previous and self._only_decodes(previous, decodes.rows):
             return self._repeat(previous, decodes)
-        if not self._chunks and previous and self._same_drafting(previous, decodes):
+        if not self.chunks and previous and self._same_drafting(previous, decodes):
             return self._redraft(previous, decodes)
         return self._lay_out(decodes)
 
@@ -107,15 +107,14 @@ class PlanBuilder:
         )  # fmt: skip
 
     def _lay_out(self, decodes: SlotWrites) -> Plan:
-        of_chunks = [
-            (c.sequence.row, c.start, c.end - c.start, c.read_count, c.first_stored)
-            for c in self._chunks
-        ]
+        of_chunks: list[int] = []
+        for c in self.chunks:
+            of_chunks += c.sequence.row, c.start, c.end - c.start, c.read_count, c.first_stored
         table = np.concatenate([
             np.array(of_chunks, np.int64).reshape(-1, 5).T,
             [decodes.rows, decodes.starts, decodes.counts, decodes.counts, decodes.starts],
         ], axis=1)  # fmt: skip
-        order, spans = self._group(rows=table[0], counts=table[2])
+        order, spans = self._group(table[0], table[2], np.maximum(table[1] + table[2], table[4]))
         place = order.argsort()  # Of the chunks, then of the decodes.
         rows, starts, counts, read_counts, first_stored = table[:, order]
         last_reads = (read_counts.cumsum() - 1)[place]
@@ -125,8 +124,8 @@ class PlanBuilder:
         if len(decodes.slots) > len(decodes.rows):
             owner, offset = expand_runs(decodes.counts - 1)
             drafts = self._rows.tokens[decodes.rows[owner], decodes.starts[owner] + 1 + offset]
-            token_ids[first_tokens[len(self._chunks) + owner] + 1 + offset] = drafts
-        for chunk, at in zip(self._chunks, first_tokens.tolist(), strict=False):
+            token_ids[first_tokens[len(self.chunks) + owner] + 1 + offset] = drafts
+        for chunk, at in zip(self.chunks, first_tokens.tolist(), strict=False):
             tokens = chunk.sequence.tokens[chunk.start : chunk.end]
             token_ids[at : at + len(tokens)] = tokens
 
@@ -139,26 +138,27 @@ class PlanBuilder:
             self._draws(decodes, last_reads), self._probes(last_reads), repeats=False,
         )  # fmt: skip
 
-    def _group(self, rows: Ints, counts: Ints) -> tuple[Ints, SharedSpans]:
-        sequences = self._rows.sequences
-        tips = [tip for row in rows.tolist() if (tip := sequences[row].tip)]
-        order, spans = group_by_prefix(tips, counts.tolist(), self._tiling)
-        return np.array(order), spans
+    def _group(self, rows: Ints, counts: Ints, lengths: Ints) -> tuple[Ints, SharedSpans]:
+        """Rows too short to share anything go last, without a look at the tree."""
+        sequences, is_long = self._rows.sequences, lengths >= self._tiling.min_shared_length
+        long = is_long.nonzero()[0]
+        tips = [tip for row in rows[long].tolist() if (tip := sequences[row].tip)]
+        order, spans = group_by_prefix(tips, counts[long].tolist(), self._tiling)
+        return np.concatenate([long[order], (~is_long).nonzero()[0]]), spans
 
     def _slot_writes(self, decodes: SlotWrites) -> SlotWrites:
-        rows, starts, ends = np.array(self._slot_runs, np.int64).reshape(-1, 3).T
-        runs = [self._rows.slots[row, start:end] for row, start, end in self._slot_runs]
+        rows, starts, counts = np.array(self._slot_runs, np.int64).reshape(-1, 3).T
         return SlotWrites(
             np.concatenate([rows, decodes.rows]),
             np.concatenate([starts, decodes.starts]),
-            np.concatenate([ends - starts, decodes.counts]),
-            np.concatenate([*runs, decodes.slots]),
+            np.concatenate([counts, decodes.counts]),
+            np.concatenate([*self._slots, decodes.slots]),
         )
 
     def _draws(self, decodes: SlotWrites, last_reads: Ints) -> Draws:
-        first_draws = [(s.row, chunk) for s, chunk in self._completed if s.request.params]
+        first_draws = [n for s, at in self._completed if s.request.params for n in (s.row, at)]
         first_rows, chunks = np.array(first_draws, np.int64).reshape(-1, 2).T
-        ends = np.concatenate([last_reads[chunks], last_reads[len(self._chunks) :]])
+        ends = np.concatenate([last_reads[chunks], last_reads[len(self.chunks) :]])
         counts = np.concatenate([np.ones_like(first_rows), decodes.counts])
         by_read = ends.argsort(kind="stable")
         owner, offsets = expand_runs(counts[by_read])
@@ -175,10 +175,10 @@ class PlanBuilder:
 
     def _probes(self, last_reads: Ints) -> Probes | None:
         owners, reads, token_ids = [], [], []
-        for index, chunk in enumerate(self._chunks):
-            first = chunk.end - chunk.read_count
-            scored = chunk.sequence.request.prompt[first + 1 : chunk.end + 1]
-            if len(scored):
+        for index, chunk in enumerate(self.chunks):
+            first, prompt = chunk.end - chunk.read_count, chunk.sequence.request.prompt
+            if chunk.read_count and first + 1 < len(prompt):
+                scored = prompt[first + 1 : chunk.end + 1]
                 owners.append(chunk.sequence)
                 reads.append(np.arange(len(scored)) + (last_reads[index] + 1 - chunk.read_count))
                 token_ids.append(scored)

@@ -3,12 +3,16 @@
 from collections.abc import Callable
 
 from ramet.scheduler.compute_share import StepBudget
-from ramet.scheduler.plan_builder import Chunk, PlanBuilder
+from ramet.scheduler.plan_builder import PlanBuilder
 from ramet.scheduler.prefill_queue import PrefillQueue
 from ramet.scheduler.prefix_tree import PrefixTree
 from ramet.scheduler.residents import Residents
 from ramet.scheduler.rows import Rows
 from ramet.scheduler.sequence import Sequence
+
+# Short prompts that took every row in one step would all end in one step too, and the device would
+# wait while the host replaced them. Spread over several steps, that work is hidden.
+MOST_CHUNKS = 208
 
 
 class PrefillPlanner:
@@ -36,37 +40,51 @@ class PrefillPlanner:
     def plan(self, builder: PlanBuilder, budget: StepBudget) -> None:
         queue = self._queue
         refilling = self._decodes < (queue.refill_target or 0)
-        while budget.tokens > 0 and (lanes := self._fill_lanes(queue.lanes or 1, refilling)):
-            self.could_run, refilling = True, False
-            # The short go first, so that what they leave passes on to the long.
-            lanes.sort(key=lambda sequence: (sequence.request.priority, sequence.remaining))
-            for index, sequence in enumerate(lanes):
-                lanes_left = 1 if queue.policy == "shortest-first" else len(lanes) - index
-                self._serve(sequence, builder, budget, lanes_left)
-            if queue.lanes or self._unfinished or self._passed_over:
-                break
+        if queue.lanes:
+            self._serve_lanes(queue.lanes, builder, budget, refilling)
+        else:
+            self._serve_in_turn(builder, budget, refilling)
         for sequence in self._passed_over:
             queue.add(sequence)
         for sequence in sorted(self._unfinished, key=lambda sequence: sequence.turn):
             queue.add_last(sequence)
 
-    def _fill_lanes(self, count: int, refilling: bool) -> list[Sequence]:
+    def _serve_in_turn(self, builder: PlanBuilder, budget: StepBudget, refilling: bool) -> None:
+        while budget.tokens > 0 and len(builder.chunks) < MOST_CHUNKS:
+            if (sequence := self._take_next(refilling, 0)) is None:
+                return
+            self._serve(sequence, builder, budget, 1)
+            refilling = False
+            if self._unfinished or self._passed_over:
+                return
+
+    def _serve_lanes(
+        self, count: int, builder: PlanBuilder, budget: StepBudget, refilling: bool
+    ) -> None:
         lanes: list[Sequence] = []
-        while len(lanes) < count:
-            sequence = self._queue.choose(
-                admitting=self._admitting, refilling=refilling and not lanes
-            )
-            if sequence is None:
+        while budget.tokens > 0 and len(lanes) < count:
+            promised = sum(lane.missing_slots for lane in lanes)
+            if (sequence := self._take_next(refilling and not lanes, promised)) is None:
                 break
+            lanes.append(sequence)
+        # The short go first, so that what they leave passes on to the long.
+        lanes.sort(key=lambda sequence: (sequence.request.priority, sequence.remaining))
+        for index, sequence in enumerate(lanes):
+            lanes_left = 1 if self._queue.policy == "shortest-first" else len(lanes) - index
+            self._serve(sequence, builder, budget, lanes_left)
+
+    def _take_next(self, refilling: bool, for_other_lanes: int) -> Sequence | None:
+        """The next in the queue that has a row and room."""
+        while sequence := self._queue.choose(admitting=self._admitting, refilling=refilling):
             self._queue.remove(sequence)
             self._taken.add(sequence)
-            if self._make_room(sequence, sum(lane.missing_slots for lane in lanes)):
-                lanes.append(sequence)
-            else:
-                self._passed_over.append(sequence)
-                # Nothing may jump the queue, or a long prompt would never find room.
-                self._admitting = False
-        return lanes
+            if self._make_room(sequence, for_other_lanes):
+                self.could_run = True
+                return sequence
+            self._passed_over.append(sequence)
+            # Nothing may jump the queue, or a long prompt would never find room.
+            self._admitting = False
+        return None
 
     def _make_room(self, sequence: Sequence, for_other_lanes: int) -> bool:
         """At the cost of lower priorities. Decodes may have taken the slots that were promised."""
@@ -88,7 +106,7 @@ class PrefillPlanner:
         """Run what the tree lacks, and what must be read."""
         row, goal, last = sequence.row, sequence.prefill_end, len(sequence.tokens) - 1
         cached, first_read = self._residents.catch_up(sequence), sequence.first_read
-        start = max(int(self._rows.scheduled[row]), min(cached, first_read))
+        start = max(self._rows.scheduled.item(row), min(cached, first_read))
         if cached > last == first_read and builder.share_last_read(sequence):
             start = end = goal
         else:
@@ -97,17 +115,20 @@ class PrefillPlanner:
                 self._passed_over.append(sequence)
                 return
             self._residents.extend(sequence, end)
-            builder.add_chunk(Chunk(sequence, start, end, first_stored=cached))
-        builder.add_slots(row, sequence.slots_sent, max(end, cached))
-        sequence.slots_sent = max(end, cached)
+            builder.add_chunk(sequence, start, end, first_read, cached)
+        if (known := end if end > cached else cached) > sequence.slots_sent:
+            builder.add_slots(row, sequence.slots_sent, known)
+            sequence.slots_sent = known
 
-        skipped = max(min(start, len(sequence.request.prompt)) - sequence.reached, 0)
-        self.cached_tokens += skipped
-        sequence.cached_tokens += skipped
-        sequence.reached = max(sequence.reached, end)
+        if start > sequence.reached:
+            skipped = max(min(start, len(sequence.request.prompt)) - sequence.reached, 0)
+            self.cached_tokens += skipped
+            sequence.cached_tokens += skipped
+            self._rows.cached_tokens[row] = sequence.cached_tokens
+        if end > sequence.reached:
+            sequence.reached = end
         sequence.remaining = goal - end
         self._queue.charge(sequence, end - start)
-        self._rows.cached_tokens[row] = sequence.cached_tokens
         self._rows.scheduled[row] = end
         if end < goal:
             self._unfinished.append(sequence)

@@ -1,7 +1,7 @@
 """The sequences with prompt tokens left to schedule, in the orders that the policies need."""
 
 import heapq
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from ramet.api.fairness import FairnessOptions
 from ramet.scheduler.sequence import Sequence
@@ -45,15 +45,15 @@ class _Order:
         heapq.heappush(self._heap, key)
 
     def remove(self, sequence: Sequence) -> None:
-        del self._sequences[self._key(sequence)]
-        if len(self._heap) > 2 * len(self._sequences):
-            self._heap = sorted(self._sequences)
-        while self._heap and self._heap[0] not in self._sequences:
-            heapq.heappop(self._heap)
+        heap, sequences = self._heap, self._sequences
+        del sequences[self._key(sequence)]
+        if len(heap) > 2 * len(sequences):
+            heap[:] = sorted(sequences)
+        while len(heap) > len(sequences) and heap[0] not in sequences:
+            heapq.heappop(heap)
 
-    def first(self) -> Iterator[Sequence]:
-        if self._heap:
-            yield self._sequences[self._heap[0]]
+    def first(self) -> Sequence | None:
+        return self._sequences[self._heap[0]] if self._heap else None
 
 
 class PrefillQueue:
@@ -74,7 +74,7 @@ class PrefillQueue:
             keys.add(by_due if self.policy == "shortest-first" else by_remaining)
         # For each key, the sequences that wait for a row and those that have one.
         self._orders = {key: (_Order(key), _Order(key)) for key in keys}
-        self._members: set[Sequence] = set()
+        self._length = 0
         self._turns = 0
         self._served = 0
         self._served_as_overdue: set[Sequence] = set()
@@ -82,10 +82,7 @@ class PrefillQueue:
         self.backlog_tokens = 0
 
     def __len__(self) -> int:
-        return len(self._members)
-
-    def __contains__(self, sequence: Sequence) -> bool:
-        return sequence in self._members
+        return self._length
 
     def arrive(self, sequence: Sequence) -> None:
         sequence.due = self._served + PATIENCE * max(sequence.remaining, LEAST_SERVICE)
@@ -97,14 +94,16 @@ class PrefillQueue:
         self.add(sequence)
 
     def add(self, sequence: Sequence) -> None:
-        self._members.add(sequence)
+        sequence.queued = True
+        self._length += 1
         self._served_as_overdue.discard(sequence)
         self.backlog_tokens += sequence.remaining
         for orders in self._orders.values():
             orders[sequence.row >= 0].add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        self._members.remove(sequence)
+        sequence.queued = False
+        self._length -= 1
         self.backlog_tokens -= sequence.remaining
         for orders in self._orders.values():
             orders[sequence.row >= 0].remove(sequence)
@@ -120,6 +119,8 @@ class PrefillQueue:
 
     def charge(self, sequence: Sequence, tokens: int) -> None:
         """Count the service that a chosen sequence got."""
+        if self.policy != "shortest-first":
+            return
         service = max(tokens, LEAST_SERVICE)
         self._served += service
         overdue = sequence in self._served_as_overdue
@@ -128,8 +129,9 @@ class PrefillQueue:
 
     def foremost(self) -> list[Sequence]:
         """Those at the head of any order: the oldest, and the next to be served."""
-        return [s for orders in self._orders.values() for order in orders for s in order.first()]
+        return [s for orders in self._orders.values() for order in orders if (s := order.first())]
 
     def _first(self, key: Key, admitting: bool) -> Sequence | None:
         waiting, begun = self._orders[key]
-        return min([*begun.first(), *(waiting.first() if admitting else ())], key=key, default=None)
+        old, new = begun.first(), waiting.first() if admitting else None
+        return min(old, new, key=key) if old and new else old or new

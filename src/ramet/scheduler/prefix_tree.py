@@ -32,13 +32,13 @@ class Node:
         self.children: dict[int, Node] = {}
         self.holds = 0  # Sequences that end here, plus children that are held.
         if parent:
-            parent.children[int(tokens[0])] = self
+            parent.children[tokens.item(0)] = self
 
-    def copy_path_slots(self, start: int, out: Ints) -> None:
+    def copy_path_slots(self, start: int, table: Ints, row: int) -> None:
         """Write the slots of positions `start` to `end`, where `start` is an ancestor's end."""
         node = self
         while node.parent and node.end > start:
-            out[node.parent.end : node.end] = node.slots
+            table[row, node.parent.end : node.end] = node.slots
             node = node.parent
 
 
@@ -65,11 +65,12 @@ class PrefixTree:
         return self.free + self.cached
 
     def allocate(self, count: int) -> Ints:
-        """Take `count` of the available slots, evicting if need be."""
-        self._evict(count - self.free)
+        """Take `count` of the available slots, evicting if need be. A view, until the next call."""
+        if count > self.free:
+            self._evict(count - self.free)
         top = self.capacity - self.free
         self.free -= count
-        return self._free_stack[top : top + count].copy()
+        return self._free_stack[top : top + count]
 
     def deallocate(self, slots: Ints) -> None:
         self.free += len(slots)
@@ -86,13 +87,10 @@ class PrefixTree:
         root.holds += 1
         return root
 
-    def follow(self, tip: Node, tokens: Ints) -> Node:
-        """Move down as far as the tree agrees with `tokens`, which start at the root."""
-        while tip.end < len(tokens) and (child := tip.children.get(int(tokens[tip.end]))):
-            ahead = tokens[tip.end : child.end]
-            differs = ahead != child.tokens[: len(ahead)]
-            first = int(differs.argmax())
-            agreed = first if differs[first] else len(ahead)
+    def follow(self, tip: Node, tokens: Ints, end: int) -> Node:
+        """Move down as far as the tree agrees with `tokens[:end]`, which start at the root."""
+        while tip.end < end and (child := tip.children.get(tokens.item(tip.end))):
+            agreed = _common_length(tokens[tip.end : min(child.end, end)], child.tokens)
             if agreed < len(child.tokens):
                 child = self._split(tip, child, agreed)
             if child.holds:
@@ -105,13 +103,13 @@ class PrefixTree:
         return tip
 
     def grow(self, tip: Node, tokens: Ints, slots: Ints) -> Node:
-        """Add a branch where `follow` stopped. The tree owns both arrays from here on."""
+        """Add a branch where `follow` stopped. Both arrays are copied."""
         if tip.parent and tip.holds == 1 and not tip.children:  # Keeps chunked paths short.
             tip.tokens = np.concatenate([tip.tokens, tokens])
             tip.slots = np.concatenate([tip.slots, slots])
             tip.end += len(tokens)
             return tip
-        child = Node(tip.namespace, tip, tokens, slots)
+        child = Node(tip.namespace, tip, tokens.copy(), slots.copy())
         child.holds = 1
         return child
 
@@ -125,7 +123,7 @@ class PrefixTree:
                 self._forget_if_unused(node)
             elif node.namespace.retired:
                 self.deallocate(node.slots)
-                del node.parent.children[int(node.tokens[0])]
+                del node.parent.children[node.tokens.item(0)]
             else:
                 self._unheld[node] = None
                 self.cached += len(node.slots)
@@ -146,7 +144,7 @@ class PrefixTree:
             node.namespace, parent, node.tokens[:length].copy(), node.slots[:length].copy()
         )
         node.parent, node.tokens, node.slots = upper, node.tokens[length:], node.slots[length:]
-        upper.children[int(node.tokens[0])] = node
+        upper.children[node.tokens.item(0)] = node
         if node.holds:
             upper.holds = 1
         else:
@@ -157,22 +155,30 @@ class PrefixTree:
         while count > 0:
             leaf = next(iter(self._unheld))
             assert leaf.parent
-            keep = max(len(leaf.slots) - count, 0)
-            dropped = leaf.slots[keep:]
+            keep = len(leaf.slots) - count
+            dropped = leaf.slots[keep:] if keep > 0 else leaf.slots
             self.deallocate(dropped)
             self.cached -= len(dropped)
             count -= len(dropped)
-            if keep:
+            if keep > 0:
                 leaf.tokens, leaf.slots = leaf.tokens[:keep], leaf.slots[:keep]
                 leaf.end -= len(dropped)
             else:
-                del self._unheld[leaf], leaf.parent.children[int(leaf.tokens[0])]
+                del self._unheld[leaf], leaf.parent.children[leaf.tokens.item(0)]
                 self._forget_if_unused(leaf.parent)
 
     def _forget_if_unused(self, node: Node) -> None:
         unused_root = node.parent is None and not node.holds and not node.children
         if unused_root and not node.namespace.retired:
             del self._roots[node.namespace.salt]
+
+
+def _common_length(ahead: Ints, branch: Ints) -> int:
+    """Their first tokens are equal, and `ahead` is no longer than `branch`."""
+    if len(ahead) == 1 or ahead.item(1) != branch.item(1):  # Unrelated prompts, most often.
+        return 1
+    differs = ahead != branch[: len(ahead)]
+    return int(differs.argmax()) or len(ahead)
 
 
 def _all_slots(capacity: int) -> Ints:

@@ -32,24 +32,24 @@ class Residents:
             return False
         tip, running = self._hold_prefix(sequence), len(self._rows.sequences)
         spare = self._tree.available - self._promised - decodes - DECODE_HEADROOM * running
-        if running and sequence.prefill_end - tip.end > spare:
+        missing = sequence.prefill_end - tip.end
+        if running and missing > spare:
             self._tree.release(tip)
             return False
         self._rows.occupy(sequence)
-        tip.copy_path_slots(0, self._rows.slots[sequence.row])
+        tip.copy_path_slots(0, self._rows.slots, sequence.row)
         sequence.tip = tip
-        self._promised += sequence.missing_slots
+        self._promised += missing
         return True
 
     def catch_up(self, sequence: Sequence) -> int:
         """Take what others have computed of a prompt meanwhile. Returns the cached length."""
         assert sequence.tip
         known = sequence.tip.end
-        tip = sequence.tip = self._tree.follow(
-            sequence.tip, sequence.tokens[: sequence.prefill_end]
-        )
-        tip.copy_path_slots(known, self._rows.slots[sequence.row])
-        self._promised -= tip.end - known
+        tip = sequence.tip = self._tree.follow(sequence.tip, sequence.tokens, sequence.prefill_end)
+        if tip.end > known:
+            tip.copy_path_slots(known, self._rows.slots, sequence.row)
+            self._promised -= tip.end - known
         return tip.end
 
     def extend(self, sequence: Sequence, end: int) -> None:
@@ -57,7 +57,7 @@ class Residents:
         assert sequence.tip
         if (start := sequence.tip.end) < end:
             slots = self._rows.slots[sequence.row, start:end] = self._tree.allocate(end - start)
-            sequence.tip = self._tree.grow(sequence.tip, sequence.tokens[start:end].copy(), slots)
+            sequence.tip = self._tree.grow(sequence.tip, sequence.tokens[start:end], slots)
             self._promised -= end - start
 
     def extend_decodes(self, decodes: Ints, drafts: Ints | None) -> SlotWrites:
@@ -68,7 +68,7 @@ class Residents:
             counts += drafts[decodes]
             owner, offset = expand_runs(counts)
             cells = decodes[owner], starts[owner] + offset
-        slots = self._rows.slots[cells] = self._tree.allocate(len(cells[0]))
+        slots = self._rows.slots[cells] = self._tree.allocate(len(cells[0])).copy()
         return SlotWrites(decodes, starts, counts, slots)
 
     def drop_rejected(self, decodes: Ints) -> None:
@@ -78,25 +78,34 @@ class Residents:
         self._tree.deallocate(self._rows.slots[decodes[owner], kept[owner] + offset])
         self._rows.scheduled[decodes] = kept
 
-    def release(self, sequence: Sequence) -> None:
+    def release(self, sequences: list[Sequence]) -> None:
         """The one way out of a row. Generated tokens enter the tree here."""
-        rows, tree, row, tip = self._rows, self._tree, sequence.row, sequence.tip
-        assert tip
-        self._promised -= sequence.missing_slots
-        if rows.decoding[row]:
-            slots, scheduled = rows.slots[row], rows.scheduled[row]
-            tokens = rows.tokens[row, : min(rows.length[row], scheduled)]
-            prompt_end = tip.end
-            tip = tree.follow(tip, tokens)
-            tree.deallocate(
-                np.concatenate([slots[prompt_end : tip.end], slots[len(tokens) : scheduled]])
-            )
-            if tip.end < len(tokens):
-                tip = tree.grow(tip, tokens[tip.end :].copy(), slots[tip.end : len(tokens)].copy())
-        tree.release(tip)
-        sequence.tip, sequence.slots_sent = None, 0
-        rows.vacate(row)
+        rows, leaving = self._rows, np.array([sequence.row for sequence in sequences])
+        decoded = (rows.scheduled[leaving] * rows.decoding[leaving]).tolist()
+        known = np.minimum(rows.length[leaving], decoded).tolist()
+        for sequence, known_end, decoded_end in zip(sequences, known, decoded, strict=True):
+            tip = sequence.tip
+            assert tip
+            self._promised -= sequence.prefill_end - tip.end
+            if decoded_end:
+                tip = self._keep_output(tip, sequence.row, known_end, decoded_end)
+            self._tree.release(tip)
+            sequence.tip, sequence.slots_sent = None, 0
+        rows.vacate(leaving)
+
+    def _keep_output(self, tip: Node, row: int, known_end: int, decoded_end: int) -> Node:
+        """Frees the slots of tokens that the tree has already, or whose values never came."""
+        tree, tokens, slots = self._tree, self._rows.tokens[row], self._rows.slots[row]
+        prompt_end = tip.end
+        tip = tree.follow(tip, tokens, known_end)
+        if prompt_end < tip.end:
+            tree.deallocate(slots[prompt_end : tip.end])
+        if known_end < decoded_end:
+            tree.deallocate(slots[known_end:decoded_end])
+        if tip.end < known_end:
+            tip = tree.grow(tip, tokens[tip.end : known_end], slots[tip.end : known_end])
+        return tip
 
     def _hold_prefix(self, sequence: Sequence) -> Node:
         root = self._tree.hold_root(sequence.request.cache_salt)
-        return self._tree.follow(root, sequence.tokens[: sequence.prefill_end])
+        return self._tree.follow(root, sequence.tokens, sequence.prefill_end)

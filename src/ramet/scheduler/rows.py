@@ -44,7 +44,7 @@ class Rows:
         self.alternatives = np.zeros(count, np.int64)
         self.decoding = np.zeros(count, np.bool_)
         self.constrained = np.zeros(count, np.bool_)
-        self.horizon = np.zeros(count, np.int64)  # -1 where the request sets none.
+        self.horizon = np.full(count, -1, np.int64)  # -1 where the request sets none.
         self.always_drafts = np.zeros(count, np.bool_)  # Whatever `auto` would do.
         self.draft_record = np.zeros((2, count))  # Recent draft tokens: accepted, and expected.
         self.streaming = np.zeros(count, np.bool_)
@@ -56,41 +56,48 @@ class Rows:
         return not self._vacant
 
     def occupy(self, sequence: Sequence) -> None:
+        """Writes only what differs from a vacant row: `vacate` resets many rows at once."""
         row = sequence.row = self._vacant.pop()
         request, length = sequence.request, len(sequence.tokens)
         self.sequences[row] = sequence
         self._admissions += 1
         self.admission[row] = self._admissions
         self.request_id[row] = request.request_id
-        self.priority[row] = request.priority
         self.length[row] = self.reported[row] = length
-        self.scheduled[row] = 0
         self.cached_tokens[row] = sequence.cached_tokens
+        if request.priority:
+            self.priority[row] = request.priority
         if params := request.params:
             self.tokens[row, :length] = sequence.tokens
             context = self._limits.max_model_len
             self.max_length[row] = min(
                 len(request.prompt) + (params.max_tokens or context), context
             )
-            self.constrained[row] = sequence.constraint is not None
-            horizon = params.speculation_horizon
-            self.horizon[row] = -1 if horizon is None else horizon
-            self.always_drafts[row] = self.constrained[row] if horizon is None else horizon > 0
-            self.draft_record[:, row] = 0
-            self.alternatives[row] = params.logprobs or 0
+            if sequence.constraint is not None:
+                self.constrained[row] = self.always_drafts[row] = True
+            if (horizon := params.speculation_horizon) is not None:
+                self.horizon[row], self.always_drafts[row] = horizon, horizon > 0
             # Alternatives are too large to keep, so they leave in the step that makes them.
-            self.streaming[row] = request.stream or bool(params.logprobs)
+            if request.stream or params.logprobs:
+                self.streaming[row], self.alternatives[row] = True, params.logprobs or 0
             eos = () if params.ignore_eos else self._limits.eos_token_ids
-            self._set_stop_ids(row, {*eos, *params.stop_token_ids})
+            if stop_ids := eos + params.stop_token_ids:
+                self._set_stop_ids(row, stop_ids)
 
-    def vacate(self, row: int) -> None:
-        self.sequences.pop(row).row = -1
-        self.admission[row] = 0
-        self.decoding[row] = False
-        self._vacant.append(row)
-        had, self._stop_counts[row] = self._stop_counts[row], 0
-        if had > USUAL_STOP_IDS:  # One request's long list must not slow all later ones.
-            self.stop_ids = self.stop_ids[:, : self._stop_counts.max()].copy()
+    def vacate(self, rows: Ints) -> None:
+        vacated = rows.tolist()
+        for row in vacated:
+            self.sequences.pop(row).row = -1
+        self._vacant += vacated
+        for column in (
+            self.admission, self.priority, self.scheduled, self.alternatives, self.decoding,
+            self.constrained, self.always_drafts, self.streaming, self._stop_counts,
+        ):  # fmt: skip
+            column[rows] = 0
+        self.horizon[rows] = self.stop_ids[rows] = -1
+        self.draft_record[:, rows] = 0
+        if self.stop_ids.shape[1] > USUAL_STOP_IDS:  # One long list must not slow later requests.
+            self.stop_ids = self.stop_ids[:, : self._stop_counts.max()]
 
     def runs_below(self, priority: int) -> bool:
         """Whether a running sequence is less urgent than `priority`."""
@@ -147,9 +154,9 @@ class Rows:
             self.weight_version,
         )
 
-    def _set_stop_ids(self, row: int, stop_ids: set[int]) -> None:
+    def _set_stop_ids(self, row: int, given: tuple[int, ...]) -> None:
+        stop_ids = set(given)
         if (missing := len(stop_ids) - self.stop_ids.shape[1]) > 0:
             self.stop_ids = np.pad(self.stop_ids, ((0, 0), (0, missing)), constant_values=-1)
-        self.stop_ids[row] = -1
         self.stop_ids[row, : len(stop_ids)] = [*stop_ids]
         self._stop_counts[row] = len(stop_ids)

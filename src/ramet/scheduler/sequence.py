@@ -12,19 +12,19 @@ class Sequence:
     request: EngineRequest
     rank: tuple[int, int]  # Priority, then arrival. The lowest runs first and is preempted last.
     tokens: Ints  # What an admission prefills: the prompt, and outputs from before a preemption.
-    next_score: (
-        int  # The first prompt token whose score is still owed; the prompt's length if none.
-    )
+    prefill_end: int  # All of them, but a prompt that is only scored needs nothing from its last.
+    next_score: int  # The first prompt token whose score is owed; the prompt's length if none.
+    arrived_at: float  # On the device's clock.
+    constraint: Any  # The engine's record of a structured output's progress.
+
     reached: int = 0  # How far any admission has got through the prompt.
     cached_tokens: int = 0
     row: int = -1
     tip: Node | None = None
     slots_sent: int = 0  # How much of its row's slot table the device has.
 
-    constraint: Any = None  # The engine's record of a structured output's progress.
-
     # What the policies order prefills by.
-    arrived_at: float = 0.0  # On the device's clock.
+    queued: bool = False
     remaining: int = 0  # Tokens left to prefill, as far as is known.
     turn: int = 0
     due: int = 0
@@ -34,15 +34,6 @@ class Sequence:
         """For the rest of an admitted prompt."""
         assert self.tip
         return self.prefill_end - self.tip.end
-
-    @property
-    def reads_last_position(self) -> bool:
-        return self.request.params is not None or self.request.label_token_ids is not None
-
-    @property
-    def prefill_end(self) -> int:
-        """A prompt that is only scored needs nothing from its last token."""
-        return len(self.tokens) - (not self.reads_last_position)
 
     @property
     def first_read(self) -> int:

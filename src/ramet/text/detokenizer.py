@@ -8,7 +8,6 @@ produce, and is quadratic in a run of tokens that add no whole character.
 import codecs
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 
 import tokenizers
 
@@ -17,11 +16,11 @@ from ramet.text.stops import StopFinder
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
-def _byte_level_alphabet() -> dict[str, int]:
-    """Printable bytes are spelled as themselves, and the others in order from U+0100."""
+def _byte_level_alphabet() -> str:
+    """Each byte's character. Printable bytes are themselves, and the others count from U+0100."""
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    printable = [ord(character) for character in alphabet if ord(character) < 256]
-    return dict(zip(alphabet, printable + sorted({*range(256)} - {*printable}), strict=True))
+    others = (character for character in alphabet if ord(character) >= 256)
+    return "".join(chr(byte) if chr(byte) in alphabet else next(others) for byte in range(256))
 
 
 class TokenBytes(dict[int, bytes]):
@@ -30,7 +29,8 @@ class TokenBytes(dict[int, bytes]):
     def __init__(self, backend: tokenizers.Tokenizer, skip_special_tokens: bool) -> None:
         self._decode = backend.decoder.decode if backend.decoder else " ".join
         self._id_to_token = backend.id_to_token
-        self._alphabet = _byte_level_alphabet() if self._decode(["\u0100"]) == "\0" else {}
+        alphabet = _byte_level_alphabet() if self._decode(["\u0100"]) == "\0" else ""
+        self._alphabet = {ord(character): byte for byte, character in enumerate(alphabet)}
         self._has_byte_tokens = self._decode(["<0x41>"]) == "A"
         if skip_special_tokens:
             added = backend.get_added_tokens_decoder()
@@ -43,8 +43,12 @@ class TokenBytes(dict[int, bytes]):
     def _spell(self, token: str | None) -> bytes:
         if token is None:  # Models pad their vocabulary beyond the tokenizer's.
             return b""
-        with suppress(KeyError):  # An added token need not be written in the alphabet.
-            return bytes([self._alphabet[character] for character in token])
+        try:
+            return codecs.charmap_encode(token, "strict", self._alphabet)[0]
+        except UnicodeEncodeError:  # An added token need not be written in the alphabet.
+            return self._spell_as_text(token)
+
+    def _spell_as_text(self, token: str) -> bytes:
         if self._has_byte_tokens and (byte := _BYTE_TOKEN.fullmatch(token)):
             return bytes.fromhex(byte[1])
         # After another token, because SentencePiece drops the first one's leading space.
@@ -54,15 +58,14 @@ class TokenBytes(dict[int, bytes]):
 class Detokenizer:
     """One sample's text, up to its first stop string."""
 
+    __slots__ = ("_partial", "_stops", "_token_bytes", "_unstoppable", "stop_string")
+
     def __init__(self, token_bytes: TokenBytes, stops: StopFinder | None, min_tokens: int) -> None:
         self._token_bytes = token_bytes
         self._partial = b""  # The first bytes of a character.
         self._stops = stops
         self._unstoppable = min_tokens
-
-    @property
-    def stop_string(self) -> str | None:
-        return self._stops.found if self._stops else None
+        self.stop_string: str | None = None
 
     def add(self, token_ids: Sequence[int]) -> tuple[str, int]:
         """The text that is now certain, and the tokens used: all, or up to a stop string's end."""
@@ -74,6 +77,7 @@ class Detokenizer:
             self._unstoppable -= 1
             pieces.append(self._stops.add(self._decode(spelled), self._unstoppable < 0))
             if self._stops.found is not None:
+                self.stop_string = self._stops.found
                 break
         return "".join(pieces), len(pieces)
 
@@ -81,7 +85,8 @@ class Detokenizer:
         """The text that was held back, once the sample has ended."""
         if self.stop_string is not None:
             return ""
-        return (self._stops.held if self._stops else "") + self._partial.decode(errors="replace")
+        held = self._stops.held if self._stops else ""
+        return held + self._partial.decode(errors="replace") if self._partial else held
 
     def _decode(self, spelled: bytes) -> str:
         """As an `IncrementalDecoder` does, whose layers of Python cost more than the decoding."""
