@@ -56,7 +56,8 @@ def test_help_and_version_import_no_model_code(run_installed):
     assert run_installed("--version")[0] == f"ramet {ramet.__version__}\n"
     out, imports = run_installed("generate", "--help")
     assert "--max-model-len" in out and "import 'typer'" in imports
-    assert "import 'torch'" not in imports and "import 'transformers'" not in imports
+    for slow in ("torch", "transformers", "fastapi", "pyarrow", "ray", "rich.progress"):
+        assert f"import '{slow}'" not in imports
 
 
 def test_the_installed_command_generates(run_installed, smol_folder):

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from rich.console import Console
 
 from ramet.api.errors import InvalidInputError, RametError
 from ramet.api.options import EngineOptions
@@ -19,7 +18,6 @@ from ramet.batch.config import (
     RowOptions,
 )
 from ramet.cli.flags import with_settings_flags
-from ramet.cli.progress import show_progress
 from ramet.cluster.extras import require_extra
 from ramet.protocol.rerank_options import RerankOptions
 
@@ -71,12 +69,13 @@ def batch(
     from ramet.batch.clustered import run_on_ray
     from ramet.batch.job import FileJob
     from ramet.batch.local import run_locally
+    from ramet.cli.progress import show_progress, show_status
 
-    runner, console = run_locally if concurrency is None else run_on_ray, Console(stderr=True)
-    with console.status("Reading the input"):
+    runner = run_locally if concurrency is None else run_on_ray
+    with show_status("Reading the input"):
         job = FileJob(config, input_name, output_name, files, reranking)
     try:
-        with show_progress(console, "batch", job.source.rows, "rows") as update:
+        with show_progress("batch", job.source.rows, "rows") as update:
             counts = job.run(runner, update)
     except (RametError, KeyboardInterrupt):
         if job.rows_run:

@@ -2,17 +2,20 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 
+def show_status(text: str) -> AbstractContextManager[object]:
+    return Console(stderr=True).status(text)
+
+
 @contextmanager
-def show_progress(
-    console: Console, name: str, total: int, unit: str
-) -> Iterator[Callable[[int], None]]:
+def show_progress(name: str, total: int, unit: str) -> Iterator[Callable[[int], None]]:
     """To be told how many are done. A bar on a terminal; a log gets a line for each tenth."""
+    console = Console(stderr=True)
     columns = *Progress.get_default_columns(), MofNCompleteColumn()
     bar = Progress(*columns, console=console, refresh_per_second=2, disable=not console.is_terminal)
     task, tenths = bar.add_task(name, total=total), 0

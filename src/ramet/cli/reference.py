@@ -23,7 +23,7 @@ _BATCH = "Keyword arguments of `ProcessorConfig`, and flags of `ramet batch`."
 _SECTIONS: list[tuple[str, str, type[Settings]]] = [
     (
         "Engine options",
-        "Keyword arguments of `LLM` and `AsyncLLM`, and flags of every command.",
+        "Keyword arguments of `LLM` and `AsyncLLM`, and flags of every command that runs a model.",
         EngineOptions,
     ),
     (
@@ -38,7 +38,11 @@ _SECTIONS: list[tuple[str, str, type[Settings]]] = [
         RerankSettings,
     ),
     ("Run options", "Further flags of `ramet rerank`.", RunOptions),
-    ("Server options", "Flags of `ramet serve`.", ServerOptions),
+    (
+        "Server options",
+        "Flags of `ramet serve`. `ramet batch` takes the two for reranking, for Batch files.",
+        ServerOptions,
+    ),
     ("Batch rows", _BATCH, RowOptions),
     ("Batch pools", _BATCH, PoolOptions),
     ("Batch clients", _BATCH, RemoteOptions),

@@ -7,11 +7,9 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from rich.console import Console
 
 from ramet.api.options import EngineOptions
 from ramet.cli.flags import with_settings_flags
-from ramet.cli.progress import show_progress
 from ramet.rerank.settings import RerankSettings, RunOptions
 
 
@@ -32,14 +30,14 @@ def rerank(
     qrels: Annotated[Path | None, _file("TREC or BEIR judgements to evaluate with.")] = None,
 ) -> None:
     """Rerank the top of a first-stage run. Any file may be gzipped, with a name ending in .gz."""
+    from ramet.cli.progress import show_progress, show_status
     from ramet.rerank.experiment import Experiment
     from ramet.rerank.files.trec import check_output, write_run
 
-    console = Console(stderr=True)
     with warnings.catch_warnings():
         warnings.showwarning = _show_warning
         check_output(output, filter(None, [corpus, queries, run, qrels]))
-        with console.status("Reading the files"):
+        with show_status("Reading the files"):
             experiment = Experiment(corpus, queries, run, qrels, run_options)
 
         from ramet.llm import LLM
@@ -48,7 +46,7 @@ def rerank(
         with LLM(**options.given()) as llm:
             reranker = Reranker(llm, **settings.given())
             name, total = reranker.trained or settings.method, len(experiment.first_stage)
-            with show_progress(console, name, total, "queries") as update:
+            with show_progress(name, total, "queries") as update:
                 finished = count(1)
                 reranked = experiment.rerank(reranker, lambda: update(next(finished)))
 

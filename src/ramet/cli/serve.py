@@ -8,7 +8,6 @@ import typer
 
 from ramet.api.options import EngineOptions
 from ramet.cli.flags import with_settings_flags
-from ramet.server.launch import run_server
 from ramet.server.options import ServerOptions
 
 
@@ -19,6 +18,8 @@ def serve(
     engine: EngineOptions,
 ) -> None:
     """Serve OpenAI's completions and chat, and reranking, over HTTP."""
+    from ramet.server.launch import run_server
+
     if server.api_key is None and "RAMET_API_KEY" in os.environ:
         server = server.replace(api_key=os.environ["RAMET_API_KEY"])
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
