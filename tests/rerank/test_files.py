@@ -42,6 +42,10 @@ def test_texts(save, text):
     assert read_texts(save(text)) == TEXTS
 
 
+def test_a_header_below_a_title_still_names_the_columns(save):
+    assert read_texts(save("Report\t\t\nid\turl\ttext\n1\ta.org\tone\n")) == {"1": "one"}
+
+
 def test_cells_with_line_breaks_and_tabs(save):
     text = '1\t"one\n""two""\nthree"\n2\t"opens\n3\tcloses"\n4\t"a\tb"\n5\t"'
     expected = {"1": 'one\n"two"\nthree', "2": '"opens', "3": 'closes"', "4": "a\tb", "5": '"'}

@@ -21,6 +21,7 @@ from ramet.text.tokenizer import check_unicode
 
 _ID_NAMES = ("id", "docid", "corpusid", "pid", "docno", "qid", "queryid")
 _TEXT_NAMES = ("text", "contents", "passage", "body", "query")
+_MOST_TITLE_ROWS = 8  # Above a header. They become entries that no run names.
 
 
 class Entry(NamedTuple):
@@ -80,7 +81,8 @@ def _json_entries(path: Path, lines: Iterator[Line]) -> Iterator[Entry]:
 def _table_entries(path: Path, lines: Iterator[Line], separator: str) -> Iterator[Entry]:
     header: list[str] | None = None
     for place, (number, cells) in enumerate(read_cells(lines, separator)):
-        if place == 0 and _is_header(names := [column_name(cell) for cell in cells]):
+        may_be_header = header is None and place <= _MOST_TITLE_ROWS
+        if may_be_header and _is_header(names := [column_name(cell) for cell in cells]):
             header = names
         elif len(cells) < 2:
             raise fault(path, number, f"expected an id, {separator!r} and a text: {cells[0]!r:.40}")
