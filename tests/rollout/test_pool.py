@@ -13,7 +13,8 @@ from ray.util import placement_group, placement_group_table, remove_placement_gr
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from ramet import LLM, EngineError, InvalidInputError, ModelError, SamplingParams
-from ramet.cluster.placement import gpu_index
+from ramet.api.options import EngineOptions
+from ramet.cluster.placement import gpu_index, with_absolute_paths
 from ramet.rollout import EnginePool, create_engines
 from support.models import Reference, random_tokens
 
@@ -275,6 +276,7 @@ def test_an_engine_that_cannot_start_gives_its_own_error_and_leaves_no_group(tin
         ({"num_engines": 0}, "num_engines=0"),
         ({"num_engines": 3}, "has 2 bundles, but the engines' ranks need 3"),
         ({"device": "cuda:1"}, "Ray picks each GPU"),
+        ({"data_parallel_size": 2}, "sets data_parallel_size itself; give num_engines"),
         ({"max_len": 5}, "unknown option 'max_len'"),
     ],
 )
@@ -289,3 +291,14 @@ def test_bad_settings_are_refused(tiny_folder, trainers_group, arguments, cause)
 )
 def test_a_worker_finds_its_gpu_whether_or_not_ray_hides_the_others(assigned, visible, index):
     assert gpu_index(assigned, {"CUDA_VISIBLE_DEVICES": visible} if visible else {}) == index
+
+
+def test_workers_are_given_folders_by_absolute_paths(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "folder").mkdir()
+    drafter = {"method": "eagle3", "model": "folder"}
+    options = with_absolute_paths(
+        EngineOptions(model="folder", tokenizer="org/name", speculative_config=drafter)
+    )
+    assert options.model == options.speculative_config.model == str(tmp_path / "folder")
+    assert options.tokenizer == "org/name"

@@ -12,6 +12,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from ramet.api.errors import EngineError, InvalidInputError
 from ramet.api.options import ModelOptions
+from ramet.api.settings import Settings
 
 Options = TypeVar("Options", bound=ModelOptions)
 COLOCATED_SHARE = 0.2  # Of a GPU and of a CPU. Ray only counts it, and limits no memory.
@@ -72,10 +73,11 @@ def worker_needs(device: str, cpus: float) -> dict[str, float]:
 
 
 def with_absolute_paths(options: Options) -> Options:
-    for name in ("model", "tokenizer"):  # A worker's directory need not be ours.
-        if (location := getattr(options, name)) and Path(location).is_dir():
-            options = options.replace(**{name: Path(location).absolute()})
-    return options
+    """A worker's directory need not be ours."""
+    changes = _absolute_folders(options, "model", "tokenizer")
+    if (drafter := options.speculative_config) and (head := _absolute_folders(drafter, "model")):
+        changes["speculative_config"] = drafter.replace(**head)
+    return options.replace(**changes)
 
 
 def gpu_index(assigned: int | str, environment: Mapping[str, str] = os.environ) -> int:
@@ -95,6 +97,11 @@ def gpu_index(assigned: int | str, environment: Mapping[str, str] = os.environ) 
 
 def describe(resources: Mapping[str, float]) -> str:
     return " and ".join(f"{amount:g} {name}" for name, amount in sorted(resources.items()))
+
+
+def _absolute_folders(settings: Settings, *names: str) -> dict[str, Any]:
+    given = {name: getattr(settings, name) for name in names}
+    return {name: Path(at).absolute() for name, at in given.items() if at and Path(at).is_dir()}
 
 
 def _check_device(device: str) -> None:

@@ -29,6 +29,16 @@ def check_bucket_bytes(size: int) -> None:
         raise InvalidInputError(f"bucket_bytes must be {ALIGNMENT} or more, not {size!r}")
 
 
+def check_whole(name: str, tensor: Tensor) -> None:
+    if type(tensor) not in (Tensor, torch.nn.Parameter):
+        raise InvalidInputError(
+            f"weight {name!r} is a {type(tensor).__name__}, not a whole tensor; "
+            "trainer_weights(model) gathers shards"
+        )
+    if tensor.is_meta:
+        raise InvalidInputError(f"weight {name!r} is on meta, and holds no values")
+
+
 def pack(weights: Iterable[tuple[str, Tensor]], bucket: Tensor) -> Iterator[list[Piece]]:
     """Fills `bucket` again and again. Ask for the next only once every reader is done with it.
 
@@ -37,7 +47,7 @@ def pack(weights: Iterable[tuple[str, Tensor]], bucket: Tensor) -> Iterator[list
     pieces: list[Piece] = []
     used, capacity = 0, len(bucket)
     for name, tensor in weights:
-        _check_whole(name, tensor)
+        check_whole(name, tensor)
         source = tensor.detach().contiguous().view(-1).view(torch.uint8)
         for start in range(0, max(len(source), 1), capacity):
             run = slice(start, min(start + capacity, len(source)))
@@ -76,16 +86,6 @@ class Unpacker:
             weights.append((piece.name, data.view(piece.dtype).view(piece.shape)))
         _await_copies(bucket)
         return weights
-
-
-def _check_whole(name: str, tensor: Tensor) -> None:
-    if type(tensor) not in (Tensor, torch.nn.Parameter):
-        raise InvalidInputError(
-            f"weight {name!r} is a {type(tensor).__name__}, not a whole tensor; "
-            "trainer_weights(model) gathers shards"
-        )
-    if tensor.is_meta:
-        raise InvalidInputError(f"weight {name!r} is on meta, and holds no values")
 
 
 def _await_copies(bucket: Tensor) -> None:

@@ -7,7 +7,7 @@ import ray
 from pydantic import PositiveFloat, PositiveInt
 from ray.util.placement_group import PlacementGroup
 
-from ramet.api.errors import EngineError
+from ramet.api.errors import EngineError, InvalidInputError
 from ramet.api.options import EngineOptions
 from ramet.api.sampling import SamplingParams
 from ramet.api.settings import Settings
@@ -54,6 +54,8 @@ def create_engines(
     )
     named: dict[str, Any] = {"model": model, "tensor_parallel_size": tensor_parallel_size}
     options = with_absolute_paths(EngineOptions(**named, seed=seed, **engine_options))
+    if overridden := options.model_fields_set & {"data_parallel_rank", "data_parallel_size"}:
+        raise InvalidInputError(f"create_engines sets {max(overridden)} itself; give num_engines")
     defaults = SamplingParams() if sampling_params is None else sampling_params
     check_params_type(defaults, "sampling_params")
     if not ray.is_initialized():

@@ -14,6 +14,7 @@ from ramet.api.errors import EngineError, InvalidInputError
 from ramet.api.transfer import DEFAULT_TIMEOUT_SECONDS, LinkInfo, Manifest
 from ramet.engine.transfer_group import TransferGroup, reporting_faults
 from ramet.engine.weight_sources import NamedTensors, named_pairs
+from ramet.rollout.buckets import DEFAULT_BUCKET_BYTES, check_whole
 from ramet.runner.rank_group import serve_store
 
 Bucket = list[tuple[str, Tensor]]
@@ -41,7 +42,7 @@ class WeightSender:
         port: int = 0,
         *,
         device: torch.device | str | None = None,
-        bucket_bytes: int = 2**29,
+        bucket_bytes: int = DEFAULT_BUCKET_BYTES,
         timeout: float = DEFAULT_TIMEOUT_SECONDS,
     ) -> None:
         """Listens on `address`, where the engines must reach it, and blocks until they have joined.
@@ -123,11 +124,7 @@ class WeightSender:
         bucket: Bucket = []
         device, size = self._open_group().device, 0
         for name, tensor in pairs:
-            if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.is_meta:
-                raise InvalidInputError(
-                    f"weight {name} is a {type(tensor).__name__} without all its values; "
-                    "send whole tensors, such as a shard's full_tensor()"
-                )
+            check_whole(name, tensor)
             if bucket and size + tensor.nbytes > self._bucket_bytes:
                 yield bucket
                 bucket, size = [], 0
