@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/installed
+GPU_TESTS := tests/kernels tests/engine tests/gpu tests/models tests/rl tests/speculation \
+	tests/scheduler/test_sharing.py
 
 .PHONY: install demo test test-gpu lint docs
 
@@ -23,7 +25,8 @@ test: install
 
 # One at a time, since some tests measure the whole card's memory.
 test-gpu: install
-	$(BIN)/python -m pytest tests/kernels tests/engine tests/gpu tests/models tests/rl tests/speculation
+	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("PyTorch sees no GPU")'
+	$(BIN)/python -m pytest $(GPU_TESTS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,6 +1,6 @@
 """Teach a small model to answer in about eight words, by GRPO with 8-bit rollouts.
 
-pip install 'ramet[trl]'
+pip install '.[trl]'
 python examples/grpo_trl.py --quantization int8 --lora
 accelerate launch examples/grpo_trl.py --model Qwen/Qwen3-0.6B --quantization fp8 --sleep
 """
