@@ -210,3 +210,20 @@ print(asyncio.new_event_loop().run_until_complete(anext(stream)).index)
 """
     process = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (process.returncode, process.stdout) == (0, "0\n"), process.stderr
+
+
+def test_a_horizon_function_that_raises_fails_only_its_request(tiny_folder):
+    def horizon(request, length):
+        return length // (request.params.seed - 1)
+
+    async def run_both(llm):
+        each = (SamplingParams(**same_token, seed=seed) for seed in (1, 2))
+        calls = (llm.generate([3] * 8, params) for params in each)
+        return await asyncio.gather(*calls, return_exceptions=True)
+
+    same_token = {"max_tokens": 8, "allowed_token_ids": [3], "detokenize": False}
+    config = {"method": "suffix", "horizon": horizon}
+    with AsyncLLM(tiny_folder, device="cpu", kv_cache_tokens=256, speculative_config=config) as llm:
+        failure, (result,) = asyncio.run(run_both(llm))
+    assert isinstance(failure, EngineError) and "ZeroDivisionError" in str(failure)
+    assert result.outputs[0].token_ids == [3] * 8

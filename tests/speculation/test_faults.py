@@ -30,7 +30,7 @@ def test_a_horizon_function_that_fails_is_named_and_the_next_call_runs(tiny_fold
     config = {"method": "suffix", "horizon": lambda request, length: answers[-1]}
     with LLM(tiny_folder, speculative_config=config, **OPTIONS) as llm:
         with pytest.raises(EngineError, match=r"horizon function gave no number .*NoneType"):
-            llm.generate(PROMPTS, PARAMS)
+            llm.generate(PROMPTS, PARAMS, cache_salt="no source of drafts")
         answers.append(float("inf"))
         assert llm.generate(PROMPTS, PARAMS)[0].outputs[0].token_ids == [3] * 8
         assert llm.stats().accepted_tokens == 6

@@ -1,11 +1,15 @@
 """What a front door and the step loop exchange. All of it can cross a process boundary."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from enum import IntEnum
+from itertools import accumulate, pairwise
+from operator import attrgetter
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ramet.api.errors import RametError
 from ramet.api.sampling import SamplingParams
 
 Ints = NDArray[np.integer]
@@ -47,10 +51,26 @@ class EngineRequest:
     score_alternatives: int = 0  # The likeliest tokens to return beside each prompt score.
 
 
+_after_prompt = attrgetter(*(each.name for each in fields(EngineRequest)[2:]))
+
+
 @dataclass(slots=True)
 class StepInput:
     requests: list[EngineRequest] = field(default_factory=list)
     aborts: list[int] = field(default_factory=list)  # Ids that have ended already are ignored.
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        """Pickling an array costs more than all else in a short request, so prompts go as one."""
+        distinct = {id(request.prompt): request.prompt for request in self.requests}
+        bounds = pairwise(accumulate(map(len, distinct.values()), initial=0))
+        spans = dict(zip(distinct, bounds, strict=True))
+        rows = [(r.request_id, spans[id(r.prompt)], _after_prompt(r)) for r in self.requests]
+        return b"".join(map(np.ndarray.tobytes, distinct.values())), rows, self.aborts
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        data, rows, self.aborts = state
+        ids = np.frombuffer(data, np.int32)
+        self.requests = [EngineRequest(key, ids[slice(*span)], *rest) for key, span, rest in rows]
 
 
 class Finish(IntEnum):
@@ -103,10 +123,15 @@ class Tokens:
     alternatives: Alternatives | None  # [tokens, k]
     weight_version: str = "0"  # Of the weights that made these tokens.
 
+    @property
+    def running(self) -> int:
+        return len(self.finishes) - int(np.count_nonzero(self.finishes))
+
 
 @dataclass(slots=True)
 class StepOutput:
-    """Read `scores` first, then `tokens` in order: nothing follows a request's ending."""
+    """Read `failures`, `scores`, then `tokens` in order: nothing follows a request's ending."""
 
     scores: Scores | None = None
     tokens: list[Tokens] = field(default_factory=list)
+    failures: dict[int, RametError] = field(default_factory=dict)  # Each runs on until aborted.

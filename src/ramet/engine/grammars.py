@@ -51,7 +51,7 @@ def build_grammar(wanted: StructuredOutputsParams) -> str:
     return json.dumps({"grammars": [_WITHOUT_FORCING, inner | {"name": "output"}]})
 
 
-def check_grammar(wanted: StructuredOutputsParams, name: str) -> None:
+def find_fault(wanted: StructuredOutputsParams) -> str | None:
     from llguidance import LLMatcher
 
     try:
@@ -59,8 +59,16 @@ def check_grammar(wanted: StructuredOutputsParams, name: str) -> None:
         failed, messages = call_on_deep_stack(validate, _stack_bytes(wanted))
     except ValueError as error:
         failed, messages = True, [str(error)]
-    if failed:
-        raise InvalidInputError(f"{name}: structured_outputs: {' '.join(messages[0].split()):.500}")
+    return " ".join(messages[0].split())[:500] if failed else None
+
+
+def refuse_fault(fault: str | None, name: str) -> None:
+    if fault is not None:
+        raise InvalidInputError(f"{name}: structured_outputs: {fault}")
+
+
+def check_grammar(wanted: StructuredOutputsParams, name: str) -> None:
+    refuse_fault(find_fault(wanted), name)
 
 
 def _stack_bytes(wanted: StructuredOutputsParams) -> int:

@@ -75,12 +75,16 @@ class Collector:
 
     def receive(self, output: StepOutput) -> set[Job[Any]]:
         """Returns the jobs that gained tokens or endings."""
+        changed: set[Job[Any]] = set()
+        for request_id, error in output.failures.items():
+            if (job := self._jobs.get(request_id)) is not None:
+                changed.add(job)
+                self.abort(job, error)
         if (scores := output.scores) is not None:
             owners = scores.request_ids.tolist()
             for request_id, span in zip(owners, _spans(scores.counts), strict=True):
                 if (job := self._jobs.get(request_id)) is not None:
                     job.add_scores(request_id - job.first_id, scores, span)
-        changed: set[Job[Any]] = set()
         for tokens in output.tokens:
             self._receive_tokens(tokens, changed)
         return changed

@@ -1,6 +1,6 @@
 """The job that generates: `n` samples for each prompt, whole or as deltas."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 
 from ramet.api.messages import EngineRequest, Finish, Ints, Scores, Tokens
@@ -44,6 +44,7 @@ class GenerationJob(Job[list[RequestOutput]]):
         self.read_alternatives: AlternativesReader = as_dicts  # May be replaced before it runs.
         self._tokenizer = tokenizer
         self._stream = stream
+        self._watcher: Callable[[int], None] | None = None
         self._running: dict[int, Sample] = {}
         self._unread: dict[int, Sample] = {}  # Streamed samples that grew since the last read.
         self._completed: list[RequestOutput] = []  # Prompts that ended since the last read.
@@ -51,6 +52,12 @@ class GenerationJob(Job[list[RequestOutput]]):
     @property
     def has_news(self) -> bool:
         return self.done or bool(self._unread)
+
+    def watch(self, watcher: Callable[[int], None]) -> None:
+        """Before the job runs. `watcher` gets a request's index whenever that gains tokens."""
+        self._watcher = watcher
+        for request in self.requests:
+            request.stream = True
 
     def add_scores(self, index: int, scores: Scores, span: slice) -> None:
         result = self._owners[index]
@@ -68,6 +75,8 @@ class GenerationJob(Job[list[RequestOutput]]):
     def add_tokens(self, index: int, tokens: Tokens, span: slice, finish: int, cached: int) -> bool:
         sample = self._growing(index)
         sample.add(tokens, span, finish, self.read_alternatives)
+        if self._watcher and span.stop > span.start:
+            self._watcher(index)
         if sample.output.finish_reason is None:
             return False
         # Samples may each compute a part of their prompt, which is then no cache hit.

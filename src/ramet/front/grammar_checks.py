@@ -4,25 +4,30 @@ import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
+from functools import lru_cache, partial
 from typing import TypeVar
 
 from ramet.api.structured import StructuredOutputsParams
-from ramet.engine.grammars import COMPILER_THREADS, check_grammar
+from ramet.engine.grammars import COMPILED_GRAMMARS, COMPILER_THREADS, find_fault, refuse_fault
 
 Built = TypeVar("Built")
 Unchecked = dict[StructuredOutputsParams, str]  # With the name that an error gives each.
 
 
 class GrammarChecks:
+    """Calls with equal grammars share one check, whether it has ended or is under way."""
+
     def __init__(self) -> None:
         self._threads = ThreadPoolExecutor(COMPILER_THREADS, "ramet-check")
+        self._fault = lru_cache(COMPILED_GRAMMARS)(find_fault)
+        self._checking = lru_cache(COMPILED_GRAMMARS)(partial(self._threads.submit, find_fault))
         self._deferred: ContextVar[Unchecked | None] = ContextVar("deferred", default=None)
 
     def check(self, wanted: StructuredOutputsParams, name: str) -> None:
         """At once, unless the caller is within `deferring`."""
         deferred = self._deferred.get()
         if deferred is None:
-            check_grammar(wanted, name)
+            refuse_fault(self._fault(wanted), name)
         else:
             deferred.setdefault(wanted, name)
 
@@ -38,7 +43,10 @@ class GrammarChecks:
     async def passed(self, unchecked: Unchecked) -> None:
         """One at a time, so that a call with many grammars takes a single thread."""
         for wanted, name in unchecked.items():
-            await asyncio.wrap_future(self._threads.submit(check_grammar, wanted, name))
+            check = self._checking(wanted)
+            if not check.done():  # Shielded, since a cancelled call must not cancel another's.
+                await asyncio.shield(asyncio.wrap_future(check))
+            refuse_fault(check.result(), name)
 
     def close(self) -> None:
         self._threads.shutdown()

@@ -4,16 +4,14 @@ import threading
 import time
 from contextlib import suppress
 
-import numpy as np
-
 from ramet.api.errors import EngineError
-from ramet.api.messages import Finish, StepOutput, Tokens
+from ramet.api.messages import StepOutput, Tokens
 from ramet.front.engine_process import EngineProcess
 from ramet.front.merging import merge_tokens
 from ramet.front.transport import Receiver, Report, Transport
 
 # A GPU makes tokens faster than Python can pass them on one by one. After a delivery, tokens
-# gather for this long for each stream in it: 0.2 ms for a lone chat, and 0.1 s for 512 streams.
+# gather for this long for each running stream: 0.2 ms for a lone chat, and 0.1 s for 512 streams.
 SECONDS_PER_STREAM = 2e-4
 
 
@@ -24,7 +22,8 @@ class ProcessTransport(Transport):
         self._process = process
         self._closing = False
         self._gathered: list[Tokens] = []
-        self._due = 0.0
+        self._delivered_at = 0.0
+        self._streams = 0  # That went on in the newest step.
         self._threads = [
             threading.Thread(target=work, name=f"ramet-engine-{name}", daemon=True)
             for name, work in (("writer", self._write), ("reader", self._read))
@@ -70,9 +69,7 @@ class ProcessTransport(Transport):
             reports: list[Report] = self._process.channel.take(timeout)
             for report in reports:
                 if isinstance(report, StepOutput):
-                    self._gathered += report.tokens
-                    if report.scores is not None:
-                        self._dispatch(StepOutput(report.scores))
+                    self._gather(report)
                     continue
                 self._deliver()  # A caller counts on having all that came before its answer.
                 if isinstance(report, BaseException):
@@ -81,9 +78,19 @@ class ProcessTransport(Transport):
             if time.monotonic() >= self._due:
                 self._deliver()
 
+    @property
+    def _due(self) -> float:
+        return self._delivered_at + self._streams * SECONDS_PER_STREAM
+
+    def _gather(self, output: StepOutput) -> None:
+        if output.scores is not None or output.failures:
+            self._dispatch(StepOutput(output.scores, failures=output.failures))
+        if output.tokens:
+            self._gathered += output.tokens
+            self._streams = sum(part.running for part in output.tokens)
+
     def _deliver(self) -> None:
         if self._gathered:
             merged, self._gathered = merge_tokens(self._gathered), []
-            streams = int(np.count_nonzero(merged[-1].finishes == Finish.RUNNING.value))
             self._dispatch(StepOutput(tokens=merged))
-            self._due = time.monotonic() + streams * SECONDS_PER_STREAM
+            self._delivered_at = time.monotonic()

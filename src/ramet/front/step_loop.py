@@ -75,7 +75,7 @@ def _turn(engine: Engine, orders: list[Order], post: Post) -> bool:
 def _step(engine: Engine, step_input: StepInput, post: Post) -> None:
     if engine.busy or step_input.requests or step_input.aborts:
         output = engine.step(step_input)
-        if output.scores is not None or output.tokens:
+        if output.scores is not None or output.tokens or output.failures:
             post(output)
 
 

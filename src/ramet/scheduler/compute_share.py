@@ -3,6 +3,7 @@
 import bisect
 import math
 from dataclasses import dataclass
+from functools import cache
 
 from ramet.api.fairness import HALF_LIVES, PrefillShare
 from ramet.scheduler.cost_model import CostModel, Work
@@ -31,7 +32,10 @@ class StepBudget:
         self._model = model
         self.work = decodes
         self.tokens = tokens
-        self._deadline = model.seconds(decodes) + seconds if seconds < math.inf else None
+        self._deadline = None
+        if seconds < math.inf:
+            self._seconds = cache(model.seconds)  # Each grant starts where the last one ended.
+            self._deadline = self._seconds(decodes) + seconds
 
     def grant(self, start: int, wanted: int, first_read: int, lanes_left: int) -> int:
         """Take up to `wanted` tokens from position `start`, within one lane's part."""
@@ -45,12 +49,12 @@ class StepBudget:
     def _fit_in_time(
         self, deadline: float, start: int, most: int, first_read: int, lanes_left: int
     ) -> int:
-        spent = self._model.seconds(self.work)
+        spent = self._seconds(self.work)
         limit = spent + (deadline - spent) / lanes_left
 
         def too_long(tokens: int) -> bool:
             work = self.work.with_chunk(start, tokens, first_read)
-            return self._model.seconds(work) > limit or not self._model.has_seen_the_like_of(work)
+            return self._seconds(work) > limit or not self._model.has_seen_the_like_of(work)
 
         if not too_long(most):
             return most

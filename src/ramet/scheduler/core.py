@@ -72,7 +72,7 @@ class Scheduler:
 
     @property
     def has_output(self) -> bool:
-        return bool(self._output.tokens or self._output.scores)
+        return bool(self._output.tokens or self._output.scores or self.rows.failures)
 
     def add(self, request: EngineRequest, constraint: Any = None) -> None:
         self._arrivals += 1
@@ -188,6 +188,8 @@ class Scheduler:
     def take_output(self) -> StepOutput:
         """What has happened since the last call, which must follow every `settle`."""
         output, self._output = self._output, StepOutput()
+        if self.rows.failures:
+            output.failures, self.rows.failures = self.rows.failures, {}
         return output
 
     def stats(self) -> Stats:
@@ -262,7 +264,7 @@ class Scheduler:
 
     def _release(self, sequences: list[Sequence]) -> None:
         for sequence in sequences:
-            if sequence.queued:
+            if sequence.ticket:
                 self._queue.remove(sequence)
             if self.on_release and self.rows.decoding[sequence.row]:
                 self.on_release(sequence)

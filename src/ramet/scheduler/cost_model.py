@@ -1,5 +1,6 @@
 """Predicts a step's time on the device from its size, fitted to the times measured so far."""
 
+from operator import mul
 from typing import NamedTuple
 
 import numpy as np
@@ -25,7 +26,7 @@ class Work(NamedTuple):
         return Work(tokens + count, reads, decode_slots, pairs)
 
     def features(self) -> list[int]:
-        bent = [max(self.tokens - bend, 0) for bend in BENDS]
+        bent = [self.tokens - bend if self.tokens > bend else 0 for bend in BENDS]
         return [1, self.reads, self.decode_slots, self.prefill_pairs, *bent]
 
 
@@ -89,4 +90,5 @@ class CostModel:
         self._costs, self._unfitted = costs.tolist(), 0
 
     def _predict(self, work: Work) -> float:
-        return sum(cost * amount for cost, amount in zip(self._costs, work.features(), strict=True))
+        seconds: float = sum(map(mul, self._costs, work.features()))
+        return seconds

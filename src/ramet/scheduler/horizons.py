@@ -34,16 +34,6 @@ class Drafts:
     confidences: Ints  # Like `tokens`: indices into PRIOR_ACCEPTANCE.
 
 
-def _ask(policy: Callable[..., int], request: EngineRequest, length: int) -> int:
-    try:
-        return int(min(max(policy(request, length), 0), length))
-    except Exception as error:
-        raise EngineError(
-            f"speculative_config's horizon function gave no number for a draft of {length} "
-            f"tokens: {type(error).__name__}: {error}"
-        ) from error
-
-
 class Horizons:
     def __init__(self, config: SpeculativeConfig, model: CostModel, rows: Rows) -> None:
         self._policy, self._model, self._rows = config.horizon, model, rows
@@ -59,7 +49,7 @@ class Horizons:
         if callable(self._policy):
             for index in unset.nonzero()[0].tolist():
                 request, length = self._rows.sequences[drafts.rows[index]].request, counts[index]
-                counts[index] = _ask(self._policy, request, int(length))
+                counts[index] = self._ask(self._policy, request, int(length))
         elif unset.any():
             return self._choose_for_speed(drafts, counts, unset, decodes, pause)
         return counts
@@ -73,6 +63,17 @@ class Horizons:
         self._tried += np.bincount(drafts.confidences[tried], minlength=levels)
         record = self._rows.draft_record
         record[:, drafts.rows] = FORGETTING * record[:, drafts.rows] + (accepted, expected)
+
+    def _ask(self, policy: Callable[..., int], request: EngineRequest, length: int) -> int:
+        try:
+            return int(min(max(policy(request, length), 0), length))
+        except Exception as error:
+            failure = self._rows.failures[request.request_id] = EngineError(
+                f"speculative_config's horizon function gave no number for a draft of {length} "
+                f"tokens: {type(error).__name__}: {error}"
+            )
+            failure.__cause__ = error
+            return 0
 
     def _usual(self) -> Floats:
         """By confidence, the chance that a token is accepted if those before it are."""

@@ -2,6 +2,7 @@
 
 import heapq
 from collections.abc import Callable
+from typing import Any
 
 from ramet.api.fairness import FairnessOptions
 from ramet.scheduler.sequence import Sequence
@@ -32,28 +33,30 @@ def by_due(sequence: Sequence) -> tuple[int, ...]:
 
 
 class _Order:
-    """A heap whose removed entries stay until they reach the top, or outnumber the others."""
+    """A heap whose stale entries stay until they reach the top, or outnumber the others."""
 
     def __init__(self, key: Key) -> None:
         self._key = key
-        self._heap: list[tuple[int, ...]] = []
-        self._sequences: dict[tuple[int, ...], Sequence] = {}
+        self._heap: list[tuple[Any, ...]] = []  # A key's parts, a ticket and its sequence.
+        self._length = 0
 
     def add(self, sequence: Sequence) -> None:
-        key = self._key(sequence)
-        self._sequences[key] = sequence
-        heapq.heappush(self._heap, key)
+        self._length += 1
+        heapq.heappush(self._heap, (*self._key(sequence), sequence.ticket, sequence))
 
-    def remove(self, sequence: Sequence) -> None:
-        heap, sequences = self._heap, self._sequences
-        del sequences[self._key(sequence)]
-        if len(heap) > 2 * len(sequences):
-            heap[:] = sorted(sequences)
-        while len(heap) > len(sequences) and heap[0] not in sequences:
-            heapq.heappop(heap)
+    def count_removal(self) -> None:
+        self._length -= 1
+        if len(self._heap) > 2 * self._length:
+            self._heap = [entry for entry in self._heap if entry[-2] == entry[-1].ticket]
+            heapq.heapify(self._heap)
 
     def first(self) -> Sequence | None:
-        return self._sequences[self._heap[0]] if self._heap else None
+        while self._heap:
+            sequence: Sequence = self._heap[0][-1]
+            if sequence.ticket == self._heap[0][-2]:
+                return sequence
+            heapq.heappop(self._heap)
+        return None
 
 
 class PrefillQueue:
@@ -75,7 +78,7 @@ class PrefillQueue:
         # For each key, the sequences that wait for a row and those that have one.
         self._orders = {key: (_Order(key), _Order(key)) for key in keys}
         self._length = 0
-        self._turns = 0
+        self._tickets = self._turns = 0
         self._served = 0
         self._served_as_overdue: set[Sequence] = set()
         self._owed_to_shortest = 0
@@ -94,7 +97,7 @@ class PrefillQueue:
         self.add(sequence)
 
     def add(self, sequence: Sequence) -> None:
-        sequence.queued = True
+        sequence.ticket = self._tickets = self._tickets + 1
         self._length += 1
         self._served_as_overdue.discard(sequence)
         self.backlog_tokens += sequence.remaining
@@ -102,11 +105,11 @@ class PrefillQueue:
             orders[sequence.row >= 0].add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        sequence.queued = False
+        sequence.ticket = 0
         self._length -= 1
         self.backlog_tokens -= sequence.remaining
         for orders in self._orders.values():
-            orders[sequence.row >= 0].remove(sequence)
+            orders[sequence.row >= 0].count_removal()
 
     def choose(self, *, admitting: bool, refilling: bool) -> Sequence | None:
         """The next to serve; unless `admitting`, only among those that have a row."""

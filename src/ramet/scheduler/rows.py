@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from ramet.api.errors import RametError
 from ramet.api.messages import Alternatives, EngineLimits, Finish, Floats, Ints, Tokens
 from ramet.api.ragged import expand_runs
 from ramet.scheduler.sequence import Sequence
@@ -27,6 +28,7 @@ class Rows:
         self._admissions = 0
         self.weight_version = "0"  # It changes only while no row is occupied.
         self.sequences: dict[int, Sequence] = {}  # By row.
+        self.failures: dict[int, RametError] = {}  # By request, until they are reported.
 
         by_position = (count, limits.max_model_len)
         self.tokens = _sparse_table(by_position, np.int32)

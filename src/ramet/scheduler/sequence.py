@@ -24,7 +24,7 @@ class Sequence:
     slots_sent: int = 0  # How much of its row's slot table the device has.
 
     # What the policies order prefills by.
-    queued: bool = False
+    ticket: int = 0  # Of its stay in the queue; 0 outside it.
     remaining: int = 0  # Tokens left to prefill, as far as is known.
     turn: int = 0
     due: int = 0
