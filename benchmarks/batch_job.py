@@ -91,7 +91,8 @@ def time_job(config, path, on_ray):
         stopped.append(time.perf_counter())
 
     def progress(done):
-        moments.append((time.perf_counter(), time.process_time(), done))
+        if len(moments) < 2 or done == job.source.rows:
+            moments.append((time.perf_counter(), time.process_time(), done))
 
     counts = job.run(runner, progress)
     end = time.perf_counter()

@@ -141,13 +141,14 @@ def in_files(options: dict, scratch: Path):
         return Timing(phases["job_s"], tokens)
 
     engine = batch_job.KeptEngine(ProcessorConfig(**options), None)
-    from ramet.batch import encoding, fingerprint  # Only now, while the engine loads.
+    from ramet.batch import fingerprint  # Only now, while the engine loads.
+    from ramet.protocol import vocabulary
 
     with (
         patch("ramet.batch.engines.opening.ChildEngine", lambda *_: engine),
         # Hashing the weights and loading a tokenizer belong to a job's start, which is not timed.
         patch.object(fingerprint, "_identify", cache(fingerprint._identify)),
-        patch.object(encoding, "load_pretrained", cache(encoding.load_pretrained)),
+        patch.object(vocabulary, "load_pretrained", cache(vocabulary.load_pretrained)),
     ):
         asyncio.run(engine.start())
         with engine._llm as llm:

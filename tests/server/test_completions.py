@@ -87,7 +87,7 @@ def test_echo_scores_the_prompt_as_transformers_does(client, llm, chat_folder):
 def test_a_salt_keeps_cached_prefixes_apart(client):
     def cached(salt):
         reply = client.completions.create(
-            model="tiny", prompt=list(range(100, 140)), extra_body={"cache_salt": salt}
+            model="tiny", prompt=[*range(7100, 7140)], extra_body={"cache_salt": salt}
         )
         return reply.usage.prompt_tokens_details.cached_tokens
 

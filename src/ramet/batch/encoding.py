@@ -10,23 +10,22 @@ from ramet.batch.work import Ask, Work, for_each
 from ramet.front.checks import check_text_lengths
 from ramet.models.checkpoint import locate
 from ramet.models.spec import read_spec
+from ramet.protocol.vocabulary import load_tokenizer
 from ramet.text.chat import has_chat_template, render_chat
 from ramet.text.escaping import MARKER
-from ramet.text.tokenizer import Tokenizer, check_unicode, load_pretrained
+from ramet.text.tokenizer import check_unicode
 
 _Pending = list[tuple[Ask, str]]
 
 
 class Encoder:
     def __init__(self, config: ProcessorConfig) -> None:
-        folder = locate(config.model, config.revision, weights=False)
-        source = locate(config.tokenizer, weights=False) if config.tokenizer else folder
-        self._tokenizer = Tokenizer(load_pretrained(source))
+        self._tokenizer = load_tokenizer(config)
         self._template = Template(config.template) if config.template else None
         self._as_chat = not config.raw and has_chat_template(self._tokenizer)
         self._chat = ChatOptions(chat_template_kwargs=config.chat_template_kwargs)
         # Enough to refuse an enormous text by its beginning. The engine has the exact limits.
-        spec = read_spec(folder, config)
+        spec = read_spec(locate(config.model, config.revision, weights=False), config)
         context = config.max_model_len or spec.context_length
         self._limits = EngineLimits(spec.vocab_size, context, context, config.max_logprobs, ())
 

@@ -16,7 +16,6 @@ from ramet.batch.files.state import State
 from ramet.batch.files.writers import Writer
 from ramet.batch.fingerprint import fingerprint
 from ramet.batch.work import Report, Row, Work
-from ramet.protocol.json_text import write_json
 from ramet.protocol.rerank_options import RerankOptions
 
 Runner = Callable[[ProcessorConfig, RerankOptions | None, Iterator[list[Work]], Report], None]
@@ -98,8 +97,7 @@ class FileJob:
         else:
             row = output_row(work, self._added_names)
             tokens = found.get("num_input_tokens"), found.get("num_generated_tokens")
-        text = write_json(row)
-        return Entry(work.index, work.answer is None, tokens[0] or 0, tokens[1] or 0, text)
+        return Entry(work.index, work.answer is None, tokens[0] or 0, tokens[1] or 0, row)
 
     def _check_settings(self) -> None:
         config = self._config

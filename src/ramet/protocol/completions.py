@@ -101,7 +101,8 @@ class CompletionReply(Reply):
         params = job.requests[0].params
         assert params is not None
         self._text_bytes = served.intake.tokenizer.token_bytes(params.skip_special_tokens)
-        self._offsets: dict[int, TextOffsets] = {}  # By choice, once it has begun.
+        self._begun: set[int] = set()  # Choices.
+        self._offsets: dict[int, TextOffsets] = {}  # By choice.
         self._scored: set[int] = set()  # Prompts whose own logprobs have all arrived.
         self._early: defaultdict[int, list[CompletionDelta]] = defaultdict(list)  # By prompt.
 
@@ -126,12 +127,14 @@ class CompletionReply(Reply):
         if self._scores_only:  # The engine made one token, as it must.
             output = _without_tokens(output)
         echoed, echoed_logprobs = "", None
-        if begins := index not in self._offsets:
+        if begins := index not in self._begun:
+            self._begun.add(index)
             if self._echo:
                 echoed, echoed_logprobs = self._echoed(index, result)
-            self._offsets[index] = TextOffsets(self._text_bytes, len(echoed))
         logprobs = None
         if output.token_logprobs is not None:
+            if begins:
+                self._offsets[index] = TextOffsets(self._text_bytes, len(echoed))
             logprobs = completion_logprobs(
                 self._names,
                 output.token_ids,

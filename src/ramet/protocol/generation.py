@@ -130,6 +130,15 @@ class Reply(ABC):
         self._prompt_tokens = sum(len(r.prompt) for r in job.requests if r.sample_index == 0)
         self._generated = 0
 
+    @property
+    def tokens(self) -> int:
+        """Those of each choice and its prompt, for a job that is done."""
+        return sum(
+            len(result.prompt_token_ids) + len(output.token_ids)
+            for result in self.job.results
+            for output in result.outputs
+        )
+
     def whole(self) -> Json:
         """For a job that is done. Choices are ordered by prompt, then by sample."""
         choices: list[Json] = []

@@ -7,14 +7,13 @@ from ramet.api.chat import ChatOptions
 from ramet.api.errors import InvalidInputError
 from ramet.async_llm import AsyncLLM, ProcessLLM
 from ramet.front.engine_process import EngineProcess
-from ramet.models.checkpoint import locate
-from ramet.protocol.logprobs import TokenNames
 from ramet.protocol.served import ServedModel
+from ramet.protocol.vocabulary import load_tokenizer, spell_every_token
 from ramet.rerank.reranker import Reranker
 from ramet.server.options import ServerOptions
 from ramet.text.chat import render_chat
 from ramet.text.escaping import MARKER
-from ramet.text.tokenizer import Tokenizer, load_pretrained
+from ramet.text.tokenizer import Tokenizer
 
 
 class Backend:
@@ -23,15 +22,13 @@ class Backend:
     def __init__(self, process: EngineProcess, options: ServerOptions) -> None:
         self._options = options
         engine, template = process.options, options.read_chat_template()
-        source = (engine.tokenizer, None) if engine.tokenizer else (engine.model, engine.revision)
-        tokenizer = Tokenizer(load_pretrained(locate(*source, weights=False)))
-        token_names = _warm_up(tokenizer, template)
+        tokenizer = load_tokenizer(engine)
+        _warm_up(tokenizer, template)
         self.llm = ProcessLLM(process)
         try:
             self.llm.intake.tokenizer = tokenizer
             names = options.served_model_name or (engine.model,)
             self.served = ServedModel(self.llm, names, options, template)
-            self.served.token_names = token_names
             if options.rerank_method or options.rerank_settings:
                 _ = self.reranker  # A method that this model cannot use should fail now.
         except BaseException:
@@ -47,15 +44,10 @@ class Backend:
         self.llm.close()
 
 
-def _warm_up(tokenizer: Tokenizer, template: str | None) -> TokenNames:
+def _warm_up(tokenizer: Tokenizer, template: str | None) -> None:
     """Builds what is otherwise built on first use, while every stream waits."""
     tokenizer.encode_escaped([MARKER])
-    names = TokenNames(tokenizer.token_bytes(skip_special_tokens=False))
-    text_bytes = tokenizer.token_bytes(skip_special_tokens=True)
-    for token_id in range(len(tokenizer.pretrained)):
-        _ = names[token_id]
-        text_bytes.setdefault(token_id, names.bytes[token_id])
+    spell_every_token(tokenizer)
     with suppress(InvalidInputError):  # Only chat needs a template, and it will say so.
         hello = [{"role": "user", "content": "Hello"}]
         render_chat(tokenizer, hello, ChatOptions(chat_template=template))
-    return names

@@ -1,4 +1,6 @@
-"""uvicorn's HTTP/1.1, which as it stands reads headers of any size and drops some bodies."""
+"""uvicorn's HTTP/1.1, which as it stands reads headers without end and drops some bodies."""
+
+import asyncio
 
 import httptools
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
@@ -11,15 +13,22 @@ MAX_HEADER_BYTES = 2**16
 class Connection(HttpToolsProtocol):
     """Limits headers, and serves a request that offers an upgrade as if it had not.
 
+    Until its headers are whole, a connection counts as idle.
+
     Java's client and `curl --http2` offer HTTP/2, and the parser then skips their bodies.
     """
 
     _header_bytes = 0
     _plain_head = b""  # Of the request that has just offered an upgrade, without the offer.
 
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self.timeout_keep_alive_task = self.loop.call_later(
+            self.timeout_keep_alive, self.timeout_keep_alive_handler
+        )
+
     def data_received(self, data: bytes | bytearray | memoryview) -> None:
         data = bytes(data)
-        self._unset_keepalive_if_required()
         self._header_bytes += len(data)  # Until the parser shows that they were something else.
         try:
             while data:
@@ -31,6 +40,7 @@ class Connection(HttpToolsProtocol):
                 self._refuse(431, f"the headers are above the limit of {MAX_HEADER_BYTES} bytes")
 
     def on_headers_complete(self) -> None:
+        self._unset_keepalive_if_required()
         self._header_bytes = 0
         method, version = self.parser.get_method(), self.parser.get_http_version().encode()
         if self.parser.should_upgrade() and method != b"CONNECT":

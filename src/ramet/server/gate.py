@@ -59,7 +59,7 @@ class Gate:
 
         try:
             self._let_in(scope["path"], headers, visit)
-            body = await self._read_body(headers, receive)
+            body = await self._read_in_time(headers, receive)
             await self._answer(scope, body, receive, send_with_id)
         except _ClientLeftError:
             visit.status = CLIENT_LEFT
@@ -91,6 +91,13 @@ class Gate:
         if service.options.enable_control and scope["path"] in UPDATE_PATHS and is_trainer:
             with suppress(RametError):  # The engine is not up.
                 await service.backend.llm.abandon_weight_update()
+
+    async def _read_in_time(self, headers: Headers, receive: Receive) -> bytes:
+        try:
+            async with asyncio.timeout(seconds := self._service.options.body_timeout):
+                return await self._read_body(headers, receive)
+        except TimeoutError:
+            raise ApiError(408, f"the body took over {seconds:g} s (body_timeout)") from None
 
     async def _read_body(self, headers: Headers, receive: Receive) -> bytes:
         most, body, more = self._service.options.max_body_bytes, bytearray(), True

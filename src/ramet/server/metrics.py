@@ -1,6 +1,7 @@
 """Prometheus metrics. Where vLLM has the same one, only the prefix differs."""
 
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, generate_latest
@@ -25,6 +26,17 @@ class Metrics:
         self.first_token = self._seconds("time_to_first_token", "From arrival to a first token.")
         self.token_gap = self._seconds("inter_token_latency", "Between a sample's deliveries.")
         self.duration = self._seconds("e2e_request_latency", "Of requests that ran the model.")
+
+    def token_timer(self, arrival: float) -> Callable[[int], None]:
+        """For one request. It is called with a sample's index whenever that gains tokens."""
+        last_seen: dict[int, float] = {}
+
+        def note(index: int) -> None:
+            histogram = self.token_gap if index in last_seen else self.first_token
+            histogram.observe((now := time.perf_counter()) - last_seen.get(index, arrival))
+            last_seen[index] = now
+
+        return note
 
     def render(self, stats: Stats, fairness: FairnessStatus, queue_length: int) -> bytes:
         engine = _EngineMetrics(stats, fairness, queue_length)

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import Field, NonNegativeFloat, PositiveInt, StringConstraints
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, StringConstraints
 
 from ramet.api.errors import InvalidInputError
 from ramet.protocol.limits import RequestLimits
@@ -41,6 +41,9 @@ class ServerOptions(RerankOptions, RequestLimits):
 
     timeout_keep_alive: PositiveInt = 75
     """Seconds for which an idle connection stays open. Keep it above the load balancer's."""
+
+    body_timeout: PositiveFloat = 120.0
+    """Seconds within which a request's body must follow its headers."""
 
     drain_timeout: NonNegativeFloat = 25.0
     """Seconds for which requests may go on after SIGTERM."""

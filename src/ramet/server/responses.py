@@ -14,6 +14,7 @@ from ramet.protocol.wire import Json
 
 _ERROR_HEADERS = {
     401: {"www-authenticate": "Bearer"},
+    408: {"connection": "close"},
     429: {"retry-after": "1"},
     503: {"retry-after": "1"},
 }

@@ -37,7 +37,10 @@ class ChildEngine:
         # Imported late, so that parent and child import torch at the same time.
         from ramet.async_llm import ProcessLLM
         from ramet.batch.engines.answerer import Answerer
+        from ramet.protocol.vocabulary import load_tokenizer, spell_every_token
 
+        spell_every_token(tokenizer := load_tokenizer(self._config))
         self._llm = ProcessLLM(self._process)
+        self._llm.intake.tokenizer = tokenizer
         self._answerer = Answerer(self._llm, self._config, self._reranking)
         settle_for_good()

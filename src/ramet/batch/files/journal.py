@@ -12,6 +12,8 @@ import pyarrow.parquet as pq
 
 from ramet.api.errors import RametError
 from ramet.batch.files.location import Location
+from ramet.batch.work import Row
+from ramet.protocol.json_text import write_json
 
 SAVE_SECONDS = 10.0
 _NAME = re.compile(r"rows-(\d+)\.parquet")
@@ -32,7 +34,7 @@ class Entry(NamedTuple):
     failed: bool
     input_tokens: int
     generated_tokens: int
-    answer: bytes  # A JSON object.
+    answer: Row  # Written as JSON only on its way to a file, so that it is never held twice.
 
 
 @dataclass(slots=True)
@@ -88,31 +90,34 @@ class Journal:
         if not self._unsaved:
             return
         self._check()
-        table = pa.table(list(map(list, zip(*self._unsaved, strict=True))), schema=_SCHEMA)
+        *columns, answers = zip(*self._unsaved, strict=True)
+        table = pa.table([*map(list, columns), [*map(write_json, answers)]], schema=_SCHEMA)
         number = next(reversed(self._first_rows), -1) + 1
         with self._file(number).replacing(self._folder) as stream:
             pq.write_table(table, stream, use_dictionary=False, write_page_checksum=True)
         self._count_unsaved()
-        self._first_rows[number] = min(self._unsaved).row
+        self._first_rows[number] = min(columns[0])
         self._unsaved, self._counted, self._saved_at = [], 0, time.monotonic()
 
     def in_order(self) -> Iterator[bytes]:
         """Every row's answer, saved or not. A file is only read once its first row is due."""
         unread = sorted(self._first_rows, key=self._first_rows.__getitem__, reverse=True)
-        newest = next(reversed(self._first_rows), -1) + 1
-        held = {entry.row: (newest, entry.answer) for entry in self._unsaved}
+        unsaved = {entry.row: entry.answer for entry in self._unsaved}
+        held: dict[int, tuple[int, bytes]] = {}
         for row in range(len(self._status)):
             while unread and self._first_rows[unread[-1]] <= row:
-                rows, answers = self._read(number := unread.pop(), ["row", "answer"]).columns
-                each = zip(
-                    rows.to_pylist(), answers.cast(pa.large_binary()).to_pylist(), strict=True
-                )
-                for index, answer in each:
+                rows, texts = self._read(number := unread.pop(), ["row", "answer"]).columns
+                answers = texts.cast(pa.large_binary()).to_pylist()
+                for index, answer in zip(rows.to_pylist(), answers, strict=True):
                     if index not in held or held[index][0] <= number:
                         held[index] = number, answer
-            if row not in held:
+            saved = held.pop(row, None)
+            if row in unsaved:
+                yield write_json(unsaved[row])
+            elif saved:
+                yield saved[1]
+            else:
                 raise RametError(f"row {row} is missing from {self._folder}; run the job again")
-            yield held.pop(row)[1]
 
     def _file(self, number: int) -> Location:
         return self._folder / f"rows-{number:06}.parquet"

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+from pydantic_core import from_json
 
 from ramet.api.errors import InvalidInputError
 from ramet.batch.files.location import Location
@@ -45,13 +46,21 @@ def read_jsonl(file: Location, encoding: str) -> Iterator[Record]:
         try:
             if is_undecodable(text):
                 raise ValueError(f"not {encoding}; {ENCODING_ADVICE}")
-            if not isinstance(row := json.loads(text), dict):
+            if not isinstance(row := _parse(text), dict):
                 raise ValueError("not a JSON object")
         except (ValueError, RecursionError) as error:
             cause = f"not valid JSON ({error.msg})" if hasattr(error, "msg") else error
             yield Record(number, {}, f"{file.name}, line {number}: {cause}: {text!a:.200}")
         else:
             yield Record(number, row, None, text if row else None)
+
+
+def _parse(text: str) -> object:
+    """pydantic's parser is several times as fast, and unlike orjson's exact for any integer."""
+    try:
+        return from_json(text, cache_strings="keys")
+    except ValueError:  # Also for half a surrogate pair and for deep nesting, which are valid.
+        return json.loads(text)
 
 
 def parquet_schema(file: Location) -> pa.Schema:
