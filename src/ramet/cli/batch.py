@@ -47,9 +47,10 @@ def batch(
         typer.Option(metavar="FILE|JSON", help="A JSON schema that every output must match."),
     ] = None,
 ) -> None:
-    """Run a model over JSONL, Parquet or CSV rows, or an OpenAI Batch file.
+    """Run a model over the rows of files.
 
-    After any interruption, the same command goes on where it stopped.
+    It reads JSONL, Parquet, CSV and OpenAI Batch files. After any interruption, the same command
+    goes on where it stopped.
     """
     if json_schema is not None:
         if params.structured_outputs:

@@ -30,9 +30,10 @@ def generate(
         ),
     ] = False,
 ) -> None:
-    """Answer each prompt, with the model's chat template if it has one.
+    """Answer each prompt.
 
-    Sampling flags that are not given come from the model's generation_config.json.
+    It uses the model's chat template if it has one. Sampling flags that are not given come from
+    the model's generation_config.json.
     """
     if "" in prompts:
         raise InvalidInputError(f"prompt {prompts.index('')} is empty")
