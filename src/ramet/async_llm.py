@@ -177,8 +177,9 @@ class AsyncLLM(FrontDoor):
         """Calls `build` in one of the threads that tokenise, so that the event loop goes on."""
         self.check_open()
         grammars = self.intake.grammars
-        building = self._intake_threads.submit(grammars.deferring, build)
-        built, checks = await asyncio.wrap_future(building)
+        with self._switchboard.fewer_full_collections:
+            building = self._intake_threads.submit(grammars.deferring, build)
+            built, checks = await asyncio.wrap_future(building)
         await grammars.passed(checks)
         return built
 

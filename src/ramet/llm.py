@@ -23,7 +23,7 @@ from ramet.engine.core import Engine
 from ramet.engine.weight_sources import WeightSource
 from ramet.front.collector import Collector
 from ramet.front.door import FrontDoor
-from ramet.front.garbage import fewer_collections
+from ramet.front.garbage import fewer_full_collections
 from ramet.front.intake import Conversations, LabelsOrIds, Params, Priority
 from ramet.front.job import Job, Result
 from ramet.front.prompts import Prompts
@@ -53,7 +53,7 @@ class LLM(FrontDoor):
         self._engine: Engine | None = engine
         return engine.limits, engine.folder
 
-    @fewer_collections()
+    @fewer_full_collections()
     def generate(
         self,
         prompts: Prompts,
@@ -67,7 +67,7 @@ class LLM(FrontDoor):
         params = self._or_defaults(sampling_params)
         return self._finish(self.intake.generate(prompts, params, priority, cache_salt), use_tqdm)
 
-    @fewer_collections()
+    @fewer_full_collections()
     def chat(
         self,
         conversations: Conversations,
@@ -83,7 +83,7 @@ class LLM(FrontDoor):
         job = self.intake.chat(conversations, params, options, priority, cache_salt)
         return self._finish(job, use_tqdm)
 
-    @fewer_collections()
+    @fewer_full_collections()
     def score_labels(
         self,
         prompts: Prompts,
@@ -100,7 +100,7 @@ class LLM(FrontDoor):
         job = self.intake.score_labels(prompts, label_token_ids, priority, cache_salt)
         return self._finish(job, use_tqdm)
 
-    @fewer_collections()
+    @fewer_full_collections()
     def score_continuations(
         self,
         prompts: Prompts,
@@ -114,7 +114,7 @@ class LLM(FrontDoor):
         job = self.intake.score_continuations(prompts, continuations, priority, cache_salt)
         return self._finish(job, use_tqdm)
 
-    @fewer_collections()
+    @fewer_full_collections()
     def run(self, feed: Feed, *, use_tqdm: bool = False) -> None:
         """Runs the jobs that `feed` brings, built with `self.intake`, until all are done."""
         with self._turn() as engine, _progress_bar(use_tqdm) as bar:

@@ -6,7 +6,7 @@ import gc
 import pytest
 
 from ramet import AsyncLLM, InvalidInputError, SamplingParams
-from ramet.front.garbage import fewer_collections
+from ramet.front.garbage import fewer_full_collections
 
 SHORT = SamplingParams(max_tokens=2)
 
@@ -25,25 +25,34 @@ def test_a_call_restores_them_however_it_ends(byte_llm):
     byte_llm.generate("a", SHORT)
     with pytest.raises(InvalidInputError):
         byte_llm.generate("", SHORT)
-    assert during[0][0] > 701 and during[0][1:] == (11, 12)
+    assert during[0][:2] == (701, 11) and during[0][2] > 12
     assert gc.get_threshold() == (701, 11, 12)
 
 
-def test_a_step_loop_restores_them(byte_folder):
+async def threshold_after_the_first_of_two(llm):
+    first, second = (llm.stream("a", SHORT) for _ in range(2))
+    await anext(first), await anext(second)
+    await first.aclose()
+    threshold = gc.get_threshold()[2]
+    await second.aclose()
+    return threshold
+
+
+def test_asynchronous_calls_restore_them_when_the_last_ends(byte_folder):
     with AsyncLLM(byte_folder, dtype="float32", device="cpu", kv_cache_tokens=256) as llm:
         assert gc.get_threshold() == (701, 11, 12)
-        asyncio.run(llm.generate("a", SHORT))
-    assert gc.get_threshold() == (701, 11, 12)
+        assert asyncio.run(threshold_after_the_first_of_two(llm)) > 12
+        assert gc.get_threshold() == (701, 11, 12)
 
 
 def test_blocks_may_end_in_any_order():
-    first, second = fewer_collections(), fewer_collections()
+    first, second = fewer_full_collections(), fewer_full_collections()
     first.__enter__(), second.__enter__()
     first.__exit__(None, None, None), second.__exit__(None, None, None)
     assert gc.get_threshold() == (701, 11, 12)
 
 
 def test_a_setting_made_meanwhile_stays():
-    with fewer_collections():
+    with fewer_full_collections():
         gc.set_threshold(5000, 20, 30)
     assert gc.get_threshold() == (5000, 20, 30)

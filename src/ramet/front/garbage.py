@@ -1,12 +1,14 @@
 """Keeps Python's garbage collections out of the way of the steps."""
 
 import gc
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
-# Python starts a collection after 700 new objects. At this many, those that live for a step or two
-# are gone before one starts, and some five million lie between two full collections.
-_OBJECTS_BETWEEN_COLLECTIONS = 50_000
+# Python considers a full collection after 10 middle ones. At this many, some two million objects
+# lie between two of them.
+_MIDDLE_COLLECTIONS = 256
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000  # At Python's 700, every step's results would start one.
 
 
 def settle_for_good() -> None:
@@ -16,18 +18,40 @@ def settle_for_good() -> None:
 
 
 @contextmanager
-def fewer_collections() -> Iterator[None]:
-    """A full one walks all of torch's objects and all results so far, while the device is idle.
+def fewer_full_collections() -> Iterator[None]:
+    """Each walks all of torch's objects and all results so far, while the device stands idle.
 
-    Where blocks overlap, the first puts the setting back.
+    Young objects are collected as usual. Where blocks overlap, the first puts the setting back.
     """
-    usual = gc.get_threshold()[0]
-    if not 0 < usual < _OBJECTS_BETWEEN_COLLECTIONS:
+    young, middle, usual = gc.get_threshold()
+    if usual >= _MIDDLE_COLLECTIONS:
         yield
         return
     try:
-        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+        gc.set_threshold(young, middle, _MIDDLE_COLLECTIONS)
         yield
     finally:
-        if gc.get_threshold()[0] == _OBJECTS_BETWEEN_COLLECTIONS:
-            gc.set_threshold(usual)
+        young, middle, now = gc.get_threshold()
+        if now == _MIDDLE_COLLECTIONS:
+            gc.set_threshold(young, middle, usual)
+
+
+class FewerFullCollections:
+    """One block of `fewer_full_collections` that lasts while any thread or task is within this one."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()  # A task that is garbage collected may leave under it.
+        self._within = 0
+        self._block = ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            self._within += 1
+            if self._within == 1:
+                self._block.enter_context(fewer_full_collections())
+
+    def __exit__(self, *exception: object) -> None:
+        with self._lock:
+            self._within -= 1
+            if not self._within:
+                self._block.close()

@@ -9,7 +9,6 @@ from ramet.api.errors import EngineError
 from ramet.api.messages import StepInput
 from ramet.api.options import EngineOptions
 from ramet.engine.core import Engine
-from ramet.front.garbage import fewer_collections
 from ramet.front.transport import Answer, Call, Order, Report, Started
 
 if TYPE_CHECKING:
@@ -40,7 +39,6 @@ def run_step_loop(
         post(ended)
 
 
-@fewer_collections()
 def _run_until_idle(engine: Engine, orders: list[Order], take: Take, post: Post) -> bool:
     """False once told to end."""
     while _turn(engine, orders, post):

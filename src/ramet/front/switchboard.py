@@ -11,6 +11,7 @@ from ramet.api.errors import EngineError
 from ramet.api.messages import StepOutput
 from ramet.api.results import CompletionDelta
 from ramet.front.collector import Collector
+from ramet.front.garbage import FewerFullCollections
 from ramet.front.generation import GenerationJob
 from ramet.front.job import Job
 from ramet.front.transport import Receiver, Transport
@@ -27,6 +28,7 @@ class Switchboard:
         self._collector = Collector()
         self._waiting: dict[Job[Any], asyncio.Future[None]] = {}
         self._ended: EngineError | None = None
+        self.fewer_full_collections = FewerFullCollections()
         self.transport = connect(self)
 
     def check_open(self) -> None:
@@ -41,7 +43,8 @@ class Switchboard:
             self._collector.add(job)
             self._send()
         try:
-            yield
+            with self.fewer_full_collections:
+                yield
         finally:
             if not job.done:
                 self.abort(job, EngineError("the caller has gone"))

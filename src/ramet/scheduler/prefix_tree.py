@@ -102,14 +102,14 @@ class PrefixTree:
             tip = child
         return tip
 
-    def grow(self, tip: Node, tokens: Ints, slots: Ints) -> Node:
-        """Add a branch where `follow` stopped. Both arrays are copied."""
+    def grow(self, tip: Node, tokens: Ints, slots: Ints, end: int) -> Node:
+        """Add a branch up to `end` where `follow` stopped. Both arrays start at the root."""
         if tip.parent and tip.holds == 1 and not tip.children:  # Keeps chunked paths short.
-            tip.tokens = np.concatenate([tip.tokens, tokens])
-            tip.slots = np.concatenate([tip.slots, slots])
-            tip.end += len(tokens)
+            span = slice(tip.parent.end, end)
+            tip.tokens, tip.slots, tip.end = tokens[span].copy(), slots[span].copy(), end
             return tip
-        child = Node(tip.namespace, tip, tokens.copy(), slots.copy())
+        span = slice(tip.end, end)
+        child = Node(tip.namespace, tip, tokens[span].copy(), slots[span].copy())
         child.holds = 1
         return child
 

@@ -56,8 +56,9 @@ class Residents:
         """Put a prompt in the tree up to `end`, in new slots. It must have caught up."""
         assert sequence.tip
         if (start := sequence.tip.end) < end:
-            slots = self._rows.slots[sequence.row, start:end] = self._tree.allocate(end - start)
-            sequence.tip = self._tree.grow(sequence.tip, sequence.tokens[start:end], slots)
+            slots = self._rows.slots[sequence.row]
+            slots[start:end] = self._tree.allocate(end - start)
+            sequence.tip = self._tree.grow(sequence.tip, sequence.tokens, slots, end)
             self._promised -= end - start
 
     def extend_decodes(self, decodes: Ints, drafts: Ints | None) -> SlotWrites:
@@ -100,10 +101,11 @@ class Residents:
         tip = tree.follow(tip, tokens, known_end)
         if prompt_end < tip.end:
             tree.deallocate(slots[prompt_end : tip.end])
+            tip.copy_path_slots(prompt_end, self._rows.slots, row)
         if known_end < decoded_end:
             tree.deallocate(slots[known_end:decoded_end])
         if tip.end < known_end:
-            tip = tree.grow(tip, tokens[tip.end : known_end], slots[tip.end : known_end])
+            tip = tree.grow(tip, tokens, slots, known_end)
         return tip
 
     def _hold_prefix(self, sequence: Sequence) -> Node:
