@@ -165,9 +165,13 @@ def on_ray(options: dict, scratch: Path):
 
     from ramet.rollout import create_engines
 
+    def generate(work: Work) -> Timing:
+        return timed(work, lambda: [call(pool, work, work.texts)])
+
     def run(work: Work) -> Timing | None:
         """A pool scores no labels."""
-        return None if work.labels else timed(work, lambda: [call(pool, work, work.texts)])
+        clocked = with_device_seconds(generate, lambda: busy_seconds(pool.stats()[0]))
+        return None if work.labels else clocked(work)
 
     resources = {"num_cpus": 2, "num_gpus": int(torch.cuda.is_available())}
     resources |= {"object_store_memory": 2**29, "resources": {"TPU": 0}}  # Ray then looks for none.
