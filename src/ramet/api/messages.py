@@ -50,6 +50,11 @@ class EngineRequest:
     score_from: int | None = None  # At least 1, and below the prompt's length.
     score_alternatives: int = 0  # The likeliest tokens to return beside each prompt score.
 
+    @property
+    def prefill_length(self) -> int:
+        """A prompt that is only scored needs nothing from its last token."""
+        return len(self.prompt) - (self.params is None and self.label_token_ids is None)
+
 
 _after_prompt = attrgetter(*(each.name for each in fields(EngineRequest)[2:]))
 

@@ -37,7 +37,7 @@ def fewer_full_collections() -> Iterator[None]:
 
 
 class FewerFullCollections:
-    """One block of `fewer_full_collections` that lasts while any thread or task is within this one."""
+    """One `fewer_full_collections` block, for as long as any thread or task is within."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()  # A task that is garbage collected may leave under it.

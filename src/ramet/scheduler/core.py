@@ -21,6 +21,7 @@ from ramet.api.messages import (
 from ramet.api.ragged import expand_runs, run_starts
 from ramet.api.stats import Stats
 from ramet.kernels.work_list import Tiling
+from ramet.scheduler.backlog import Backlog
 from ramet.scheduler.compute_share import Charge, ComputeShare
 from ramet.scheduler.cost_model import Work
 from ramet.scheduler.plan import Draws, Picked, Plan, Probes, StepResult
@@ -30,7 +31,7 @@ from ramet.scheduler.prefill_queue import PrefillQueue
 from ramet.scheduler.prefix_tree import PrefixTree
 from ramet.scheduler.residents import Residents
 from ramet.scheduler.rows import Rows
-from ramet.scheduler.sequence import Sequence
+from ramet.scheduler.sequence import Sequence, new_sequence
 
 
 class Scheduler:
@@ -57,8 +58,9 @@ class Scheduler:
         self.tree = PrefixTree(limits.kv_cache_tokens, sharing=share_prefixes)
         self.rows = Rows(max_rows, limits)
         self._residents = Residents(self.rows, self.tree)
-        self._queue = PrefillQueue(self._fairness, max_rows)
         self._sequences: dict[int, Sequence] = {}  # By request id, waiting or running.
+        self._backlog = Backlog(self._sequences)
+        self._queue = PrefillQueue(self._fairness, max_rows, self._backlog)
         self._arrivals = 0
         self._previous_plan: Plan | None = None
         self._charges: deque[Charge] = deque()  # Of the plans in flight.
@@ -76,18 +78,19 @@ class Scheduler:
 
     def add(self, request: EngineRequest, constraint: Any = None) -> None:
         self._arrivals += 1
-        rank, length = (request.priority, self._arrivals), len(request.prompt)
-        only_scored = request.params is None and request.label_token_ids is None
-        sequence = self._sequences[request.request_id] = Sequence(
-            request, rank, request.prompt, length - only_scored, request.score_from or length,
-            self.compute.clock, constraint,
-        )  # fmt: skip
+        self._totals.prompt_tokens += len(request.prompt)
+        if self._queue.defers(request):
+            self._backlog.add(request, self._arrivals, self.compute.clock, constraint)
+            return
+        sequence = new_sequence(request, self._arrivals, self.compute.clock, constraint)
+        self._sequences[request.request_id] = sequence
         self._estimate_remaining(sequence)
         self._queue.arrive(sequence)
-        self._totals.prompt_tokens += length
 
     def end(self, request_id: int, reason: Finish) -> None:
         """End a request early, if it has not ended yet."""
+        if request_id in self._backlog.arrivals:
+            self._backlog.take(request_id)
         sequence = self._sequences.get(request_id)
         if sequence is None:
             return
@@ -95,7 +98,8 @@ class Scheduler:
         if sequence.row >= 0:
             self._report(np.array([sequence.row]), finish)
             return
-        self._queue.remove(self._sequences.pop(request_id))
+        if self._sequences.pop(request_id).ticket:
+            self._queue.remove(sequence)
         ids, counts, cached = np.array([[request_id], [0], [sequence.cached_tokens]])
         nothing = np.empty(0, np.int32), np.empty(0, np.float32)
         self._output.tokens.append(
@@ -103,12 +107,12 @@ class Scheduler:
         )
 
     def end_all(self, reason: Finish) -> None:
-        for request_id in list(self._sequences):
+        for request_id in [*self._sequences, *self._backlog.arrivals]:
             self.end(request_id, reason)
 
     def restart_scores(self) -> None:
         """Have prompts that have yet to draw scored again. No row may be occupied."""
-        for sequence in self._sequences.values():
+        for sequence in list(self._sequences.values()):
             request = sequence.request
             if request.score_from and len(sequence.tokens) == len(request.prompt):
                 self._queue.remove(sequence)
@@ -193,10 +197,11 @@ class Scheduler:
         return output
 
     def stats(self) -> Stats:
+        unfinished = len(self._sequences) + len(self._backlog.arrivals)
         return replace(
             self._totals,
             running_requests=len(self.rows.sequences),
-            waiting_requests=len(self._sequences) - len(self.rows.sequences),
+            waiting_requests=unfinished - len(self.rows.sequences),
             free_slots=self.tree.free,
             cached_slots=self.tree.cached,
             held_slots=self.tree.capacity - self.tree.available,
@@ -211,7 +216,7 @@ class Scheduler:
             effective_prefill_compute_half_life_seconds=compute.half_life,
             decode_pressure=compute.decode_pressure if self.rows.decoding.any() else 0.0,
             prefill_pressure=self._prefill_pressure(),
-            local_prefill_backlog_tokens=queue.backlog_tokens,
+            local_prefill_backlog_tokens=queue.tokens + self._backlog.tokens,
             max_parallel_prefills=self._fairness.max_parallel_prefills,
             effective_max_parallel_prefills=queue.lanes,
             prefill_policy=queue.policy,

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from ramet.api.fairness import FairnessOptions
+from ramet.api.messages import EngineRequest
+from ramet.scheduler.backlog import Backlog
 from ramet.scheduler.sequence import Sequence
 
 Key = Callable[[Sequence], tuple[int, ...]]
@@ -60,9 +62,9 @@ class _Order:
 
 
 class PrefillQueue:
-    """No operation walks the backlog. A sequence must not change while it is in the queue."""
+    """No operation walks the queue. A sequence must not change while it is in the queue."""
 
-    def __init__(self, options: FairnessOptions, max_rows: int) -> None:
+    def __init__(self, options: FairnessOptions, max_rows: int, backlog: Backlog) -> None:
         self.policy = options.prefill_policy
         lanes, target = options.max_parallel_prefills, options.decode_refill_target
         self.lanes = min(AUTO_LANES if lanes == "auto" else lanes, max_rows) if lanes else None
@@ -77,17 +79,25 @@ class PrefillQueue:
             keys.add(by_due if self.policy == "shortest-first" else by_remaining)
         # For each key, the sequences that wait for a row and those that have one.
         self._orders = {key: (_Order(key), _Order(key)) for key in keys}
+        self._backlog, self._first_come = backlog, keys == {by_arrival}
+        self._before_backlog: Sequence | None = None  # When it leaves, the backlog's first enters.
         self._length = 0
         self._tickets = self._turns = 0
         self._served = 0
         self._served_as_overdue: set[Sequence] = set()
         self._owed_to_shortest = 0
-        self.backlog_tokens = 0
+        self.tokens = 0
 
     def __len__(self) -> int:
         return self._length
 
+    def defers(self, request: EngineRequest) -> bool:
+        """Whether it belongs in the backlog, which holds only the default priority."""
+        return self._before_backlog is not None and not request.priority
+
     def arrive(self, sequence: Sequence) -> None:
+        if self._first_come and not sequence.request.priority:
+            self._before_backlog = sequence
         sequence.due = self._served + PATIENCE * max(sequence.remaining, LEAST_SERVICE)
         self.add_last(sequence)
 
@@ -100,16 +110,20 @@ class PrefillQueue:
         sequence.ticket = self._tickets = self._tickets + 1
         self._length += 1
         self._served_as_overdue.discard(sequence)
-        self.backlog_tokens += sequence.remaining
+        self.tokens += sequence.remaining
         for orders in self._orders.values():
             orders[sequence.row >= 0].add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         sequence.ticket = 0
         self._length -= 1
-        self.backlog_tokens -= sequence.remaining
+        self.tokens -= sequence.remaining
         for orders in self._orders.values():
             orders[sequence.row >= 0].count_removal()
+        if sequence is self._before_backlog:
+            self._before_backlog = None
+            if following := self._backlog.take_first():
+                self.arrive(following)
 
     def choose(self, *, admitting: bool, refilling: bool) -> Sequence | None:
         """The next to serve; unless `admitting`, only among those that have a row."""

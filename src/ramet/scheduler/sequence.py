@@ -12,7 +12,7 @@ class Sequence:
     request: EngineRequest
     rank: tuple[int, int]  # Priority, then arrival. The lowest runs first and is preempted last.
     tokens: Ints  # What an admission prefills: the prompt, and outputs from before a preemption.
-    prefill_end: int  # All of them, but a prompt that is only scored needs nothing from its last.
+    prefill_end: int  # How many of them must run.
     next_score: int  # The first prompt token whose score is owed; the prompt's length if none.
     arrived_at: float  # On the device's clock.
     constraint: Any  # The engine's record of a structured output's progress.
@@ -40,3 +40,11 @@ class Sequence:
         """The first position whose logits are needed. It and all later ones must run."""
         owes_scores = self.next_score < len(self.request.prompt)
         return (self.next_score if owes_scores else len(self.tokens)) - 1
+
+
+def new_sequence(request: EngineRequest, number: int, clock: float, constraint: Any) -> Sequence:
+    prompt, length = request.prompt, request.prefill_length
+    rank, first_score = (request.priority, number), request.score_from or len(prompt)
+    sequence = Sequence(request, rank, prompt, length, first_score, clock, constraint)
+    sequence.remaining = length
+    return sequence
