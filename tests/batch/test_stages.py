@@ -4,9 +4,11 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from ramet import InvalidInputError
+from ramet import InvalidInputError, SamplingParams
 from ramet.batch import ProcessorConfig
+from ramet.batch.local import run_locally
 from ramet.batch.on_ray.engine_worker import EngineWorker
+from ramet.batch.on_ray.parcels import pack, unpack
 from ramet.batch.on_ray.postprocessing import PostprocessWorker
 from ramet.batch.on_ray.processor import PreprocessWorker
 
@@ -26,6 +28,21 @@ def test_a_batch_of_errors_has_the_schema_of_a_good_one(process):
     good, bad = process({"prompt": ["a"]}), process({"prompt": [""]})
     assert good.schema == bad.schema
     assert (good["error"].null_count, bad["generated_text"].null_count) == (1, 1)
+
+
+@pytest.mark.usefixtures("on_model")
+def test_alternatives_from_the_engine_become_columns(letters_folder, llm):
+    params = SamplingParams(temperature=0, max_tokens=3, logprobs=2, prompt_logprobs=2)
+    config = ProcessorConfig(model=letters_folder, device="cpu", sampling_params=params)
+    (parcel,) = unpack(PreprocessWorker(config, None)(pa.table({"prompt": ["abc"]})))
+    run_locally(config, None, iter([parcel.works]), lambda ended: None)
+    (table,) = PostprocessWorker(config, None)(pack(parcel))
+    (row,), (result,) = table.to_pylist(), llm.generate("abc", params)
+    found = row["prompt_top_logprobs"] + row["top_logprobs"]
+    expected = result.prompt_top_logprobs + result.outputs[0].top_logprobs
+    assert found[0] is None
+    for entries, top in zip(found[1:], expected[1:], strict=True):
+        assert {e["token_id"]: e["logprob"] for e in entries} == pytest.approx(top, abs=1e-4)
 
 
 def test_input_columns_are_not_touched(process):

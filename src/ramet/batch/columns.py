@@ -3,13 +3,12 @@
 import math
 from collections.abc import Iterable, Sequence
 
-import orjson
 import pyarrow as pa
 
 from ramet.api.errors import InvalidInputError
 from ramet.batch.config import ProcessorConfig
 from ramet.batch.work import Row, Work
-from ramet.protocol.json_text import write_json
+from ramet.protocol.json_text import read_json, write_json
 
 _ALTERNATIVES = pa.list_(
     pa.list_(pa.struct({"token": pa.string(), "token_id": pa.int32(), "logprob": pa.float64()}))
@@ -57,7 +56,7 @@ def plain_row(work: Work, names: Sequence[str]) -> Row:
     """`output_row`, with the alternatives, which are JSON already, read back."""
     row = output_row(work, names)
     written = row.get("top_logprobs") or row.get("prompt_top_logprobs")
-    return orjson.loads(write_json(row)) if written else row
+    return read_json(write_json(row)) if written else row
 
 
 def blank_answer(config: ProcessorConfig) -> Row:

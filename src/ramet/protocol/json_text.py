@@ -1,9 +1,18 @@
-"""Writes replies and rows as JSON. Within them, `bytes` are JSON that is already written."""
+"""JSON, quickly. In a value to be written, `bytes` are JSON that is already written."""
 
 import json
 from typing import Any
 
 import orjson
+from pydantic_core import from_json
+
+
+def read_json(text: str | bytes) -> Any:
+    """By pydantic's parser, which unlike orjson's is exact for any integer."""
+    try:
+        return from_json(text, cache_strings="keys")
+    except ValueError:  # Also for half a surrogate pair and for deep nesting, which are valid.
+        return json.loads(text)
 
 
 def write_json(value: Any) -> bytes:

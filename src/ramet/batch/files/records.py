@@ -1,17 +1,16 @@
 """Reads the rows of JSONL and Parquet files."""
 
 import io
-import json
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from pydantic_core import from_json
 
 from ramet.api.errors import InvalidInputError
 from ramet.batch.files.location import Location
 from ramet.batch.work import Row
+from ramet.protocol.json_text import read_json
 from ramet.rerank.files.rows import is_undecodable
 
 ENCODING_ADVICE = "save it as UTF-8, or give its encoding, as in --encoding cp1252 or utf-16"
@@ -46,21 +45,13 @@ def read_jsonl(file: Location, encoding: str) -> Iterator[Record]:
         try:
             if is_undecodable(text):
                 raise ValueError(f"not {encoding}; {ENCODING_ADVICE}")
-            if not isinstance(row := _parse(text), dict):
+            if not isinstance(row := read_json(text), dict):
                 raise ValueError("not a JSON object")
         except (ValueError, RecursionError) as error:
             cause = f"not valid JSON ({error.msg})" if hasattr(error, "msg") else error
             yield Record(number, {}, f"{file.name}, line {number}: {cause}: {text!a:.200}")
         else:
             yield Record(number, row, None, text if row else None)
-
-
-def _parse(text: str) -> object:
-    """pydantic's parser is several times as fast, and unlike orjson's exact for any integer."""
-    try:
-        return from_json(text, cache_strings="keys")
-    except ValueError:  # Also for half a surrogate pair and for deep nesting, which are valid.
-        return json.loads(text)
 
 
 def parquet_schema(file: Location) -> pa.Schema:

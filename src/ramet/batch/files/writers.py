@@ -17,6 +17,7 @@ from ramet.batch.config import Format
 from ramet.batch.files.inference import in_groups
 from ramet.batch.files.records import Record
 from ramet.batch.files.source import Source
+from ramet.protocol.json_text import read_json
 
 _BYTES_PER_WRITE = 2**18  # Few calls, and it stays in the processor's cache.
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
@@ -72,7 +73,7 @@ class Writer:
         inputs = map(record.row.get, self._source.columns)
         if self._source.format not in ("csv", "tsv"):
             inputs = map(_as_cell, inputs)
-        return [*inputs, *map(_as_cell, map(json.loads(answer).get, added))]
+        return [*inputs, *map(_as_cell, map(read_json(answer).get, added))]
 
     def _csv_lines(self, rows: Iterable[list[Any]]) -> str:
         """All text is quoted, so that no locale's separator can start a cell inside it."""
@@ -86,7 +87,7 @@ class Writer:
         schema = pa.schema([*self._inputs, *self._added])
         with pq.ParquetWriter(stream, schema) as parquet:
             for group in groups:
-                answers = pa.Table.from_pylist([json.loads(text) for text in group], self._added)
+                answers = pa.Table.from_pylist([*map(read_json, group)], self._added)
                 inputs = self._next_columns(len(group))
                 parquet.write_table(pa.table([*inputs, *answers.columns], schema=schema))
 
