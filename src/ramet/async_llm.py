@@ -160,7 +160,10 @@ class AsyncLLM(FrontDoor):
 
     async def run(self, build: Callable[[], Job[Result]]) -> Result:
         """Runs the job that `build` makes with `self.intake`. It is called in another thread."""
-        job = await self.off_loop(build)
+        return await self.finish(await self.off_loop(build))
+
+    async def finish(self, job: Job[Result]) -> Result:
+        """Runs a job that `off_loop` has built."""
         with self._switchboard.running(job):
             await self._switchboard.wait_for_news(job)
         return job.result()
