@@ -9,12 +9,13 @@ from torch import Tensor
 from ramet.api.errors import EngineError
 from ramet.api.messages import EngineLimits
 from ramet.api.options import EngineOptions
-from ramet.api.results import RequestOutput
 from ramet.api.sampling import SamplingParams
 from ramet.async_llm import AsyncLLM
 from ramet.cluster.ranks import RayRanks, Worker
+from ramet.front.garbage import settle_for_good
 from ramet.rollout.buckets import Piece, Unpacker
 from ramet.rollout.ipc import BucketHandle, open_bucket
+from ramet.rollout.packing import Packed, pack
 
 _FORWARDED = (
     "generate",
@@ -68,6 +69,7 @@ class EngineActor(Worker):
         self._llm = await asyncio.to_thread(
             AsyncLLM, sampling_params=defaults, rank_launcher=ranks, **options.given()
         )
+        settle_for_good()
         if asleep:
             await self._llm.sleep(1)
         return self._llm.limits
@@ -75,12 +77,15 @@ class EngineActor(Worker):
     async def engine_options(self) -> EngineOptions:
         return self._llm.options
 
-    async def generate_now(self, *arguments: Any, **named: Any) -> list[RequestOutput]:
+    async def generate_packed(self, *arguments: Any, **named: Any) -> Packed:
+        return pack(await self._llm.generate(*arguments, **named))
+
+    async def generate_now(self, *arguments: Any, **named: Any) -> Packed:
         """For a caller that blocks, and so could never end the wait."""
         state = await self._llm.lifecycle()
         if state.asleep or state.paused:
             raise EngineError(state.hold_reason)
-        return await self._llm.generate(*arguments, **named)
+        return await self.generate_packed(*arguments, **named)
 
     async def link_name(self) -> str | None:
         return self._link_name

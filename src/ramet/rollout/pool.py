@@ -20,10 +20,12 @@ from ramet.cluster.placement import Placement
 from ramet.cluster.sites import site_of
 from ramet.engine.weight_sources import WeightSource, normalise
 from ramet.front import checks
+from ramet.front.garbage import fewer_full_collections
 from ramet.front.intake import Params, Priority
 from ramet.front.prompts import Prompts, read_prompts
 from ramet.rollout.buckets import DEFAULT_BUCKET_BYTES
 from ramet.rollout.delivery import Delivery, WeightTransport
+from ramet.rollout.packing import Packed, unpack
 from ramet.rollout.replica import Replica, ask
 from ramet.rollout.replies import Calls, collect, collect_async
 from ramet.rollout.routing import Router
@@ -36,8 +38,8 @@ class _Dispatched:
     calls: Calls
     positions: list[int]  # Of the prompts, through the calls in turn.
 
-    def in_order(self, replies: list[list[RequestOutput]]) -> list[RequestOutput]:
-        results = dict(zip(self.positions, chain.from_iterable(replies), strict=True))
+    def in_order(self, replies: list[Packed]) -> list[RequestOutput]:
+        results = dict(zip(self.positions, unpack([*chain.from_iterable(replies)]), strict=True))
         return [results[position] for position in range(len(results))]
 
 
@@ -101,7 +103,8 @@ class EnginePool(Sequence[Any]):
         cache_salt: str | None = None,
     ) -> list[RequestOutput]:
         """Waits out a pause, a sleep or an update. Cancelling it frees its requests."""
-        with self._dispatch("generate", prompts, sampling_params, priority, cache_salt) as sent:
+        given = prompts, sampling_params, priority, cache_salt
+        with self._dispatch("generate_packed", *given) as sent:
             return sent.in_order(await collect_async(sent.calls))
 
     def update_weights(
@@ -201,7 +204,7 @@ class EnginePool(Sequence[Any]):
             + own.n * (own.max_tokens or limits.max_model_len)
             for text, tokens, own in zip(texts, ids, each, strict=True)
         ]
-        with self._router.route(keys, costs) as shares:
+        with fewer_full_collections(), self._router.route(keys, costs) as shares:
             calls: dict[str, Any] = {}
             try:
                 for engine, share in shares.items():
