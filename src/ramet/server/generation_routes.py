@@ -38,7 +38,7 @@ async def _generate(service: Service, body: GenerationRequest, visit: Visit) -> 
     reply.job.watch(service.metrics.token_timer(visit.arrival))
     if body.stream:
         return EventStream(_events(llm, reply))
-    await llm.run(lambda: reply.job)
+    await llm.finish(reply.job)
     if reply.tokens <= _MOST_TOKENS_ON_LOOP:
         return json_response(reply.whole())
     return await asyncio.to_thread(lambda: json_response(reply.whole()))

@@ -35,7 +35,7 @@ def scoring_routes(service: Service) -> APIRouter:
         visit = request.scope["visit"]
         backend = service.admit(body, visit)
         job = await backend.llm.off_loop(lambda: body.prepare(backend.served))
-        await backend.llm.run(lambda: job)
+        await backend.llm.finish(job)
         return json_response(body.reply(backend.served, visit.request_id, job))
 
     return router

@@ -77,7 +77,7 @@ class Answerer:
         prompts: list[Any] = [ask.prompt for ask in asks]
         job = self.llm.intake.generate(prompts, [ask.params for ask in asks])
         job.read_alternatives = self._alternatives
-        running = asyncio.ensure_future(self.llm.run(lambda: job))
+        running = asyncio.ensure_future(self.llm.finish(job))
         waiting = list(zip(works, asks, job.results, strict=True))
         unfinished = len(job.requests)
         try:

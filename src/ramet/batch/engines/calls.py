@@ -44,7 +44,7 @@ class CallAnswerer:
             return rerank.reply(served, request_id, ranking, 2 if call.url == "/v2/rerank" else 1)
         kind: type[GenerationRequest] = ChatRequest if call.url == CHAT_URL else CompletionRequest
         reply = self._read(kind, call.body).prepare(served, request_id, stream=False)
-        await llm.run(lambda: reply.job)
+        await llm.finish(reply.job)
         return reply.whole()
 
     def _read(self, kind: type[Request], body: Row) -> Request:
