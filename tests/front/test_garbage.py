@@ -25,7 +25,7 @@ def test_a_call_restores_them_however_it_ends(byte_llm):
     byte_llm.generate("a", SHORT)
     with pytest.raises(InvalidInputError):
         byte_llm.generate("", SHORT)
-    assert during[0][:2] == (701, 11) and during[0][2] > 12
+    assert during[0][::2] == (701, 12) and during[0][1] > 11
     assert gc.get_threshold() == (701, 11, 12)
 
 
@@ -33,7 +33,7 @@ async def threshold_after_the_first_of_two(llm):
     first, second = (llm.stream("a", SHORT) for _ in range(2))
     await anext(first), await anext(second)
     await first.aclose()
-    threshold = gc.get_threshold()[2]
+    threshold = gc.get_threshold()[1]
     await second.aclose()
     return threshold
 
@@ -41,7 +41,7 @@ async def threshold_after_the_first_of_two(llm):
 def test_asynchronous_calls_restore_them_when_the_last_ends(byte_folder):
     with AsyncLLM(byte_folder, dtype="float32", device="cpu", kv_cache_tokens=256) as llm:
         assert gc.get_threshold() == (701, 11, 12)
-        assert asyncio.run(threshold_after_the_first_of_two(llm)) > 12
+        assert asyncio.run(threshold_after_the_first_of_two(llm)) > 11
         assert gc.get_threshold() == (701, 11, 12)
 
 

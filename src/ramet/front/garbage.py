@@ -5,9 +5,9 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-# Python considers a full collection after 10 middle ones. At this many, some two million objects
-# lie between two of them.
-_MIDDLE_COLLECTIONS = 256
+# Python walks older objects after 10 collections of young ones, and all of them only once that has
+# found many. At this many, some two million objects lie between two such walks.
+_YOUNG_COLLECTIONS = 2560
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000  # At Python's 700, every step's results would start one.
 
 
@@ -23,17 +23,17 @@ def fewer_full_collections() -> Iterator[None]:
 
     Young objects are collected as usual. Where blocks overlap, the first puts the setting back.
     """
-    young, middle, usual = gc.get_threshold()
-    if usual >= _MIDDLE_COLLECTIONS:
+    young, usual, _ = gc.get_threshold()
+    if usual >= _YOUNG_COLLECTIONS:
         yield
         return
     try:
-        gc.set_threshold(young, middle, _MIDDLE_COLLECTIONS)
+        gc.set_threshold(young, _YOUNG_COLLECTIONS)
         yield
     finally:
-        young, middle, now = gc.get_threshold()
-        if now == _MIDDLE_COLLECTIONS:
-            gc.set_threshold(young, middle, usual)
+        young, now, _ = gc.get_threshold()
+        if now == _YOUNG_COLLECTIONS:
+            gc.set_threshold(young, usual)
 
 
 class FewerFullCollections:
