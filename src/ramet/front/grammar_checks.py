@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar
 from functools import lru_cache, partial
 from typing import TypeVar
@@ -20,7 +20,8 @@ class GrammarChecks:
     def __init__(self) -> None:
         self._threads = ThreadPoolExecutor(COMPILER_THREADS, "ramet-check")
         self._fault = lru_cache(COMPILED_GRAMMARS)(find_fault)
-        self._checking = lru_cache(COMPILED_GRAMMARS)(partial(self._threads.submit, find_fault))
+        submit: Callable[..., Future[str | None]] = self._threads.submit
+        self._checking = lru_cache(COMPILED_GRAMMARS)(partial(submit, find_fault))
         self._deferred: ContextVar[Unchecked | None] = ContextVar("deferred", default=None)
 
     def check(self, wanted: StructuredOutputsParams, name: str) -> None:

@@ -58,7 +58,7 @@ def pack_ids(items: Sequence[Any], encode: Encode, vocab_size: int, noun: str) -
         for index, ids in enumerate(_as_lists(items, encode)):
             read_ids(ids, vocab_size, f"{noun} {index}")
     packed = np.frombuffer(flat, np.int32)
-    views = [packed[start:stop] for start, stop in pairwise(ends)]
+    views: list[Ints] = [packed[start:stop] for start, stop in pairwise(ends)]
     if len(views) == len(items):
         return views
     return list(map(dict(zip(distinct, views, strict=True)).__getitem__, keys))

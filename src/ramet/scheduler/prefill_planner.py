@@ -12,7 +12,7 @@ from ramet.scheduler.sequence import Sequence
 
 # Short prompts that took every row in one step would all end in one step too, and the device would
 # wait while the host replaced them. Spread over several steps, that work is hidden.
-MOST_CHUNKS = 208
+MOST_CHUNKS = 200
 
 
 class PrefillPlanner:
