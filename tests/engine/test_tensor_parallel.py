@@ -35,6 +35,13 @@ def test_two_ranks_match_transformers_and_a_dead_rank_is_an_error(name, tmp_path
     assert not other_ranks()
 
 
+def test_ranks_on_one_machine_listen_only_on_loopback(tiny_folder, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "elsewhere0")  # Gloo's own choice would fail.
+    with LLM(tiny_folder, device="cpu", tensor_parallel_size=2):
+        sockets = other_ranks()[0].net_connections("tcp")
+        assert {each.laddr.ip for each in sockets if each.status == "LISTEN"} == {"127.0.0.1"}
+
+
 def test_a_model_that_does_not_split_is_refused(tiny_folder):
     with pytest.raises(InvalidInputError, match="cannot split 4 attention heads"):
         LLM(tiny_folder, device="cpu", tensor_parallel_size=3)

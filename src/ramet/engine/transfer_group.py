@@ -20,6 +20,7 @@ import torch
 from torch import Tensor, distributed
 
 from ramet.api.errors import EngineError, RametError
+from ramet.runner.rank_group import gloo_group
 
 _POLL_SECONDS = 0.0005
 
@@ -39,7 +40,12 @@ class TransferGroup:
     """NCCL where every rank has a GPU of its own, and otherwise Gloo through host memory."""
 
     def __init__(
-        self, store: distributed.Store, rank: int, ranks: int, device: torch.device, timeout: float
+        self,
+        store: distributed.TCPStore,
+        rank: int,
+        ranks: int,
+        device: torch.device,
+        timeout: float,
     ) -> None:
         self.store, self.rank, self.ranks = store, rank, ranks
         self.device = device  # Where tensors must be in order to be broadcast.
@@ -56,12 +62,12 @@ class TransferGroup:
     def connect(self) -> None:
         """Once every rank has named its card."""
         cards = {self.read(key) for key in self.card_keys}
-        store = distributed.PrefixStore("group", self.store)
         limit = timedelta(seconds=self._timeout)
         if "" in cards or len(cards) < self.ranks:
             self.device = torch.device("cpu")
-            self._group = distributed.ProcessGroupGloo(store, self.rank, self.ranks, limit)
+            self._group = gloo_group(self.store, "group", self.rank, self.ranks, limit)
             return
+        store = distributed.PrefixStore("group", self.store)
         options = distributed.ProcessGroupNCCL.Options()
         options._timeout = 2 * limit  # Its watchdog ends the process, so ours must come first.
         self._group = distributed.ProcessGroupNCCL(store, self.rank, self.ranks, options)

@@ -165,7 +165,7 @@ class ParallelRunner(Runner):
 
     def _gather_ranks(
         self, options: EngineOptions, folder: Path, devices: list[str]
-    ) -> distributed.Store:
+    ) -> distributed.TCPStore:
         host, key = self._launcher.host, secrets.token_bytes(32)
         store = serve_store(host, 0, TIMEOUT)
         with socket.create_server((host, 0)) as listener:

@@ -2,6 +2,7 @@
 
 import socket
 from datetime import timedelta
+from ipaddress import ip_address
 from typing import Any
 
 import torch
@@ -25,14 +26,25 @@ def serve_store(host: str, port: int, timeout: timedelta) -> distributed.TCPStor
     )
 
 
+def gloo_group(
+    store: distributed.TCPStore, name: str, rank: int, ranks: int, timeout: timedelta
+) -> Any:
+    """Ranks that meet on the loopback address stay there. Gloo would take the host name's."""
+    gloo: Any = distributed.ProcessGroupGloo
+    named, address = distributed.PrefixStore(name, store), socket.gethostbyname(store.host)
+    if not ip_address(address).is_loopback:
+        return gloo(named, rank, ranks, timeout)
+    options = gloo._Options()
+    options._devices, options._timeout = [gloo.create_device(hostname=address)], timeout
+    return gloo(named, rank, ranks, options)
+
+
 class RankGroup:
     def __init__(
-        self, store: distributed.Store, rank: int, ranks: int, device: torch.device
+        self, store: distributed.TCPStore, rank: int, ranks: int, device: torch.device
     ) -> None:
         # Gloo notices a dead peer at once, so start-up goes through it on GPUs too.
-        self._host: Any = distributed.ProcessGroupGloo(
-            distributed.PrefixStore("host", store), rank, ranks, TIMEOUT
-        )
+        self._host = gloo_group(store, "host", rank, ranks, TIMEOUT)
         self._devices: Any = self._host
         if device.type == "cuda":
             self._devices = distributed.ProcessGroupNCCL(
