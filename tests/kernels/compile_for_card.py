@@ -5,8 +5,10 @@ python compile_for_card.py FOLDER CAPABILITY OPTIONS_AS_JSON
 
 import json
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
+import numpy as np
 import triton
 from triton.backends.compiler import GPUTarget
 
@@ -36,12 +38,14 @@ def main(folder, capability, settings):
     triton.runtime.driver.set_active(card)
     triton.JITFunction.__getitem__ = compile_only
     launch.uses_triton = lambda tensor: True
-    launch.is_hopper_or_later = lambda device: capability >= 90
+    launch.generation = lambda device: capability // 10
 
-    options = EngineOptions(model=folder, device="cpu", kv_cache_tokens=64, **settings)
+    options = EngineOptions(model=folder, device="cpu", kv_cache_tokens=256, **settings)
     runner = Runner(options, locate(folder))
-    for request in warm_up_rounds(64):
-        scheduler = Scheduler(runner.limits, runner.tiling, max_rows=1, max_step_tokens=8)
+    requests = warm_up_rounds(64)
+    # Many tokens take other tiles.
+    for request in [*requests, replace(requests[0], prompt=np.zeros(200, np.int32))]:
+        scheduler = Scheduler(runner.limits, runner.tiling, max_rows=1, max_step_tokens=256)
         scheduler.add(request)
         plan = scheduler.plan()
         runner.sample(plan, runner.forward(plan))

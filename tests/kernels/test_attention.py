@@ -48,7 +48,7 @@ def device_work(tiling, table, queries):
     arrays = (
         work.sizes,
         work.items,
-        work.first_parts,
+        work.parts,
         work.merges,
         positions,
     )
@@ -57,9 +57,8 @@ def device_work(tiling, table, queries):
         for array in arrays
     )
     values = torch.full((tiling.max_parts, *queries.shape[1:]), torch.nan, device=queries.device)
-    return AttentionWork(
-        DeviceWorkList(*lists), positions, table.to(queries.device), values, values[..., 0].clone()
-    )
+    scratch = values.to(queries.dtype), values[..., 0].clone()
+    return AttentionWork(DeviceWorkList(*lists), positions, table.to(queries.device), *scratch)
 
 
 @each_dtype

@@ -23,8 +23,9 @@ SCRIPT = Path(__file__).with_name("compile_for_card.py")
             99,
         ),
         ("qwen3-moe-mixed", 90, {"dtype": "bfloat16", "logprobs_mode": "processed_logprobs"}, 227),
+        ("qwen3", 120, {"dtype": "bfloat16"}, 99),
     ],
-    ids=["Ampere", "Ada", "Ada-fp8", "Hopper"],
+    ids=["Ampere", "Ada", "Ada-fp8", "Hopper", "desktop-Blackwell"],
 )
 def test_kernels_compile_and_fit_in_shared_memory(tmp_path, name, capability, options, kibibytes):
     save_tiny_model(name, tmp_path, head_dim=128, hidden_size=1024, num_hidden_layers=2)

@@ -3,13 +3,15 @@ import torch
 
 from ramet.kernels import linear
 from ramet.kernels.activation import swiglu, swiglu_plain
-from ramet.kernels.bulk_linear import BulkTile
+from ramet.kernels.bulk_linear import BulkTile, bulk_linear
 from ramet.kernels.kv_cache import LayerCache
 from ramet.kernels.linear import Linear, fused_linear, project_plain
-from ramet.kernels.linear_tiles import Tile
+from ramet.kernels.linear_tiles import LARGE, Tile
 from ramet.kernels.norm import Norm, add_and_norm, add_and_norm_plain
+from ramet.kernels.product import Product
 from ramet.kernels.qkv import fused_qkv, project_and_store
 from ramet.kernels.quantization import FP8, Rows, convert, convert_plain
+from ramet.kernels.resident_linear import ResidentTile, resident_linear
 from ramet.kernels.rotary import Placement, SteadyKeys, rotate_and_store, rotate_and_store_plain
 from support.kernels import (
     assert_matches,
@@ -39,7 +41,7 @@ def test_add_and_norm(triton_device, dtype, bits, width, adds):
     def run(function, device):
         x, addend = (normal(5, width, dtype=dtype, seed=seed).to(device) * 30 for seed in (0, 1))
         norm = Norm(normal(width, dtype=dtype, seed=2).to(device), 1e-5)
-        return function(x, addend if adds else None, norm, bits or dtype), x
+        return function(x, Product(addend) if adds else None, norm, bits or dtype), x
 
     actual, expected = run(add_and_norm, triton_device), run(add_and_norm_plain, "cpu")
     assert_rows_match(actual[0], expected[0])
@@ -51,7 +53,31 @@ def test_add_and_norm(triton_device, dtype, bits, width, adds):
 @pytest.mark.parametrize("width", [96, 1536])
 def test_swiglu(triton_device, dtype, bits, width):
     x = normal(3, 2 * width, dtype=dtype) * 3
-    assert_rows_match(swiglu(x.to(triton_device), bits or dtype), swiglu_plain(x, bits or dtype))
+    actual = swiglu(Product(x.to(triton_device)), bits or dtype)
+    assert_rows_match(actual, swiglu_plain(x, bits or dtype))
+
+
+@each_dtype
+@pytest.mark.parametrize(("parts", "scaled"), [(3, False), (1, True)])
+def test_the_kernels_that_read_a_product_finish_it(triton_device, dtype, parts, scaled):
+    scales = [normal(size, seed=size).abs() + 0.5 if scaled else None for size in (4, 192)]
+    product = Product(normal(parts * 4, 192, dtype=dtype), parts, *scales)
+    exact = product.values.view(parts, 4, -1).float().sum(0) * (
+        scales[0][:, None] * scales[1] if scaled else 1
+    )
+    assert_matches(product.finished(), exact)
+    product = moved(product, triton_device)
+    assert_matches(swiglu(product, dtype).values, swiglu_plain(exact, torch.float32).values)
+
+    x = torch.zeros(4, 192, dtype=dtype, device=triton_device)
+    add_and_norm(x, product, Norm(torch.ones_like(x[0]), 1e-5), dtype)
+    assert_matches(x, exact)
+
+    tokens, unturned = torch.arange(4).int(), (torch.arange(32) < 16).float().repeat(4, 1)
+    placement = moved(Placement(tokens, tokens, unturned), triton_device)
+    cache, queries = LayerCache(x.new_empty(4, 1, 2, 32)), x.new_empty(4, 4, 32)
+    rotate_and_store(product, None, None, placement, cache, queries)
+    assert_matches(torch.cat([queries.flatten(1), cache.entries.flatten(1)], 1), exact)
 
 
 @each_dtype
@@ -91,6 +117,7 @@ def test_rotate_and_store(triton_device, dtype, fp8, heads, kv_heads, dim, norme
         entries = qkv.new_zeros(6, kv_heads, 2, dim, dtype=FP8 if fp8 else dtype)
         cache = LayerCache(entries, torch.zeros(6, kv_heads, 2, device=device) if fp8 else None)
         queries = qkv.new_empty(4, heads, dim)
+        qkv = Product(qkv) if function is rotate_and_store else qkv
         function(qkv, *((norms, None) if normed else (None, steady)), placement, cache, queries)
         return Rows(cache.entries, cache.scales), Rows(queries)
 
@@ -107,7 +134,8 @@ def products(rows, inputs, outputs, dtype, bits, device, biased):
     residual = normal(rows, outputs, dtype=dtype, seed=4)
     wide_x, wide_weight = (Rows(side.values.float(), side.scales) for side in (x, weight))
     product = project_plain(wide_x, Linear(wide_weight, bias.float(), torch.float32))
-    layer = Linear(moved(weight, device), bias.to(device) if biased else None, dtype)
+    one = torch.ones((), device=device) if bits == FP8 else None
+    layer = Linear(moved(weight, device), bias.to(device) if biased else None, dtype, one=one)
     given = moved(x, device), layer, residual.to(device)
     return given, (product, swiglu_plain(product, torch.float32).values, residual + product)
 
@@ -138,6 +166,40 @@ def test_bulk_linear(triton_device, bits, tile):
     assert_matches(fused_linear(x, layer, tile), expected[0])
     assert_matches(fused_linear(x, layer, tile, gate=True), expected[1])
     assert_matches(fused_linear(x, layer, tile, residual=residual), expected[2])
+
+
+@pytest.mark.parametrize("bits", [None, torch.int8], ids=str)
+@pytest.mark.parametrize(("rows", "tile_rows"), [(3, 16), (70, 64)])
+def test_resident_linear(triton_device, bits, rows, tile_rows):
+    def run(inputs, gate):
+        (x, layer, _), expected = products(
+            rows, inputs, 96, torch.float16, bits, triton_device, True
+        )
+        tile = ResidentTile(tile_rows)
+        return resident_linear(x, layer.weight, layer.bias, layer.dtype, tile, gate), expected[gate]
+
+    product, expected = run(1168, gate=False)
+    assert product.parts > 1
+    assert_matches(product.finished(), expected)
+    gated, expected = run(144, gate=True)
+    assert_matches(gated.values, expected)
+
+
+@pytest.mark.gpu
+def test_tiles_that_chose_different_fp8_scales_end_with_their_rows_largest(triton_device):
+    (x, layer, _), (product, *_) = products(
+        150, 256, 800, torch.bfloat16, FP8, triton_device, False
+    )
+    gains = torch.ones(800)
+    gains[400:528], gains[790] = 0.01, 300  # A faint tile, and an outlier in the last.
+    weight = Rows(layer.weight.values, layer.weight.scales * gains.to(triton_device))
+    out = Rows.empty(x.values, 400, FP8)
+    bulk_linear(x, weight, None, out, LARGE, gate=True, add=False)
+    expected = swiglu_plain(product * gains, torch.float32).values
+    peaks = expected.abs().amax(1, keepdim=True)
+    assert (out.values.float().abs().amax(1) >= 448 / 2**6 * 15 / 16).all()
+    allowed = expected.abs() / 16 + peaks * 2**-10 / 7 + 0.02 * gains[400:]
+    assert ((out.widened().cpu() - expected).abs() <= allowed).all()
 
 
 def check_qkv(function, device, tokens, inputs, heads, kv_heads, dim, dtype, bits, normed):
@@ -187,13 +249,14 @@ def test_qkv_with_the_tiles_that_the_engine_picks(triton_device, bits, tokens):
 
 @pytest.mark.gpu
 @each_output
-@pytest.mark.parametrize("rows", [1, 24, 64, 200, 1100])
+@pytest.mark.parametrize("rows", [1, 24, 64, 100, 200, 300, 1100])
 @pytest.mark.parametrize(("inputs", "outputs"), [(576, 960), (1024, 6144), (4096, 4096)])
 def test_products_with_the_tiles_that_the_engine_picks(triton_device, bits, rows, inputs, outputs):
     (x, layer, residual), expected = products(
         rows, inputs, outputs, torch.bfloat16, bits, triton_device, biased=inputs == 576
     )
     assert_matches(linear.project(x, layer), expected[0])
+    assert_matches(linear.start_projection(x, layer).finished(), expected[0])
     gated, wanted = linear.project_gated(x, layer), convert_plain(expected[1], x.values.dtype)
     if bits == FP8:  # Near zero its steps are finer than the product's own error, so add the two.
         values = gated.values.float() * gated.scales[:, None]
@@ -201,4 +264,4 @@ def test_products_with_the_tiles_that_the_engine_picks(triton_device, bits, rows
     else:
         assert_rows_match(gated, wanted)
     pending = linear.add_projection(residual, x, layer)
-    assert_matches(residual if pending is None else residual + pending, expected[2])
+    assert_matches(residual if pending is None else residual + pending.finished(), expected[2])

@@ -22,10 +22,12 @@ def one_decode(tiling, device):
     counts = work.sizes
     *lists, positions, table = (
         torch.tensor(array, dtype=torch.int32, device=device).contiguous()
-        for array in (counts, work.items, work.first_parts, work.merges, [KEYS - 1], [range(KEYS)])
+        for array in (counts, work.items, work.parts, work.merges, [KEYS - 1], [range(KEYS)])
     )
     parts = torch.zeros(tiling.max_parts, HEADS, DIM, device=device)
-    return AttentionWork(DeviceWorkList(*lists), positions, table, parts, parts[..., 0].clone())
+    return AttentionWork(
+        DeviceWorkList(*lists), positions, table, parts.bfloat16(), parts[..., 0].clone()
+    )
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

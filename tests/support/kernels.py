@@ -35,8 +35,8 @@ each_eight_bits = pytest.mark.parametrize(
 
 def moved(holder, device):
     """A copy of a dataclass of tensors on a device."""
-    tensors = (getattr(holder, field.name) for field in dataclasses.fields(holder))
-    return type(holder)(*(t if t is None else t.to(device, copy=True) for t in tensors))
+    values = (getattr(holder, field.name) for field in dataclasses.fields(holder))
+    return type(holder)(*(v.to(device, copy=True) if torch.is_tensor(v) else v for v in values))
 
 
 def assert_rounds_alike(actual, actual_scales, expected, expected_scales):

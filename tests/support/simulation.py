@@ -140,21 +140,18 @@ class Simulation:
             assert 0 < count <= self.tiling.tile_queries
             for query in range(first, first + count):
                 row, last = queries[query]
-                parts[query].append(part)
+                parts[query].append(part if part == WHOLE else part + query - first)
                 for position in range(start, min(end, last + 1)):
                     assert self.cache[self.table[table_row, position]] == self.entry(row, position)
                     seen[query].append(position)
-        merges = {query: (first, count) for query, first, count in work.merges.tolist()}
-        used = 0
+        merges = {query: work.parts[first:end] for query, first, end in work.merges.tolist()}
         for query, (_, last) in enumerate(queries):
             assert sorted(seen[query]) == list(range(last + 1))
             if parts[query] != [WHOLE]:
-                assert sorted(parts[query]) == list(range(len(parts[query])))
-                assert merges.pop(query) == (used, len(parts[query]))
-                assert work.first_parts[query] == used
-                used += len(parts[query])
+                assert sorted(merges.pop(query)) == sorted(parts[query])
         assert not merges
-        assert used <= self.tiling.max_parts
+        assert sorted(work.parts) == list(range(len(work.parts)))
+        assert len(work.parts) <= self.tiling.max_parts
 
     def collect(self, output):
         if scores := output.scores:

@@ -7,18 +7,26 @@ from torch.nn import functional
 
 from ramet.kernels import launch
 from ramet.kernels.launch import await_previous
-from ramet.kernels.quantization import Format, Rows, convert_plain, row_launch, store_row
+from ramet.kernels.product import Product, load_product
+from ramet.kernels.quantization import (
+    Format,
+    Rows,
+    convert_plain,
+    row_launch,
+    store_row,
+)
 
 
-def swiglu(gate_and_up: Tensor, dtype: Format) -> Rows:
-    """[rows, 2 * width], contiguous, to [rows, width] as `dtype`."""
-    if not launch.uses_triton(gate_and_up):
-        return swiglu_plain(gate_and_up, dtype)
-    width = gate_and_up.shape[1] // 2
-    out = Rows.empty(gate_and_up, width, dtype)
-    _swiglu_kernel[(len(gate_and_up),)](
-        gate_and_up, out.values, out.scales,
-        **row_launch(width, dtype), **launch.overlap_options(gate_and_up.device),
+def swiglu(gate_and_up: Product, dtype: Format) -> Rows:
+    """[rows, 2 * width] to [rows, width] as `dtype`."""
+    if not launch.uses_triton(gate_and_up.values):
+        return swiglu_plain(gate_and_up.finished(), dtype)
+    like = gate_and_up.values[: len(gate_and_up.values) // gate_and_up.parts]
+    width = like.shape[1] // 2
+    out = Rows.empty(like, width, dtype)
+    _swiglu_kernel[(len(like),)](
+        *gate_and_up.arguments, out.values, out.scales,
+        **row_launch(width, dtype), **launch.overlap_options(like.device),
     )  # fmt: skip
     return out
 
@@ -42,12 +50,18 @@ def gated(gate, up, ROUGH: tl.constexpr = False):
 
 @triton.jit
 def _swiglu_kernel(
-    x_ptr, out_ptr, scales_ptr,
+    product_ptr, row_scales_ptr, output_scales_ptr, PARTS: tl.constexpr, out_ptr, scales_ptr,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROTATION: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    rows, row, columns = tl.num_programs(0), tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     await_previous(OVERLAP, BRIEF=True)
-    gate = tl.load(x_ptr + row * 2 * WIDTH + columns, columns < WIDTH, 0.0)
-    up = tl.load(x_ptr + (row * 2 + 1) * WIDTH + columns, columns < WIDTH, 0.0)
-    x = gated(gate.to(tl.float32), up.to(tl.float32))
-    store_row(x.to(gate.dtype), row, out_ptr, scales_ptr, WIDTH, ROTATION)
+    gate = load_product(
+        product_ptr, row_scales_ptr, output_scales_ptr, PARTS,
+        rows, row, columns, columns < WIDTH, 2 * WIDTH,
+    )  # fmt: skip
+    up = load_product(
+        product_ptr, row_scales_ptr, output_scales_ptr, PARTS,
+        rows, row, WIDTH + columns, columns < WIDTH, 2 * WIDTH,
+    )  # fmt: skip
+    x = gated(gate, up).to(product_ptr.dtype.element_ty)
+    store_row(x, row, out_ptr, scales_ptr, WIDTH, ROTATION)

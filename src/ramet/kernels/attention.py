@@ -11,7 +11,8 @@ import triton.language as tl
 from torch import Tensor
 
 from ramet.kernels import launch, work_list
-from ramet.kernels.attention_plain import PlainAttention
+from ramet.kernels.attention_merge import merge_parts
+from ramet.kernels.attention_plain import MASKED, PlainAttention
 from ramet.kernels.attention_work import AttentionRule, AttentionWork
 from ramet.kernels.kv_cache import LayerCache
 from ramet.kernels.launch import await_previous, let_next_start, prefetch_rows
@@ -22,10 +23,9 @@ from ramet.kernels.work_list import Cuts, Tiling
 Attend = Callable[[Tensor, LayerCache, AttentionRule], Tensor]
 
 _ITEM_FIELDS = tl.constexpr(work_list.ITEM_FIELDS)
-_MERGE_FIELDS = tl.constexpr(work_list.MERGE_FIELDS)
 _WHOLE = tl.constexpr(work_list.WHOLE)
-_MASKED = tl.constexpr(-1e30)
-_VALUE_LIFT = tl.constexpr(256.0)  # Keeps a weight times its FP8 scale within float16's range.
+_MASKED = tl.constexpr(MASKED)
+_LIFT = tl.constexpr(8)  # In bits. Keeps a weight times its FP8 scale within float16's range.
 NARROW_ROWS = 16  # The least that a tensor core takes.
 MAX_PROGRAMS = 16384
 USUAL_DECODES = 1024  # A larger step is mostly prefill.
@@ -52,9 +52,11 @@ def choose_tiles(
     if head_bytes > 256 or queries.itemsize > 2:
         keys = 16 if head_bytes > 512 else 32
         return [AttentionTile(rows, keys, stages=2), AttentionTile(NARROW_ROWS, keys, stages=2)]
-    stages = 5 if launch.is_hopper_or_later(queries.device) else 2
+    stages = 5 if launch.has_large_tiles(queries.device) else 2
     if cache == FP8:
-        narrow = AttentionTile(NARROW_ROWS, keys=32, stages=5, warps=1, prefetch=32)
+        # A deeper pipeline takes longer to fill, which pays only with several rounds of items.
+        depth = 5 if len(queries) > 384 else 3
+        narrow = AttentionTile(NARROW_ROWS, keys=32, stages=depth, warps=1, prefetch=32)
     else:
         narrow = AttentionTile(NARROW_ROWS, keys=32, stages=3, warps=1)
     return [AttentionTile(rows, keys=64, stages=stages), narrow]
@@ -74,7 +76,7 @@ def choose_tiling(like: Tensor, heads: int, kv_heads: int, head_dim: int) -> Til
         piece_multiple=wide.keys,
         cuts=Cuts(items, 4 * items, long_piece=4096),
         narrow_queries=narrow.rows // group,
-        narrow_cuts=Cuts(2 * items, 6 * items, long_piece=768),
+        narrow_cuts=Cuts(3 * items, 6 * items, long_piece=1024),
     )
 
 
@@ -89,7 +91,8 @@ def attend(
 ) -> Tensor:
     count, heads, head_dim = queries.shape
     kv_heads, lists = cache.entries.shape[1], work.work_list
-    wide, narrow = choose_tiles(queries, heads // kv_heads, head_dim, cache.entries.dtype)
+    group = heads // kv_heads
+    wide, narrow = choose_tiles(queries, group, head_dim, cache.entries.dtype)
     block_dim = max(triton.next_power_of_2(head_dim), 32)
     overlap = launch.overlap_options(queries.device)
     out = empty_rows(queries, heads * head_dim, queries.dtype).view_as(queries)
@@ -98,52 +101,52 @@ def attend(
         """Programs take items in turn, so any grid is right."""
         _attention_kernel[(min(usual_items * kv_heads, MAX_PROGRAMS),)](
             queries, cache.entries, cache.scales, out, work.part_values, work.part_weights,
-            lists.sizes, lists.items, lists.first_parts, work.positions, work.slot_table,
+            lists.sizes, lists.items, work.positions, work.slot_table,
             work.slot_table.stride(0), math.log2(math.e) * (rule.scale or head_dim**-0.5),
             rule.window or 0, math.log2(math.e) * (rule.soft_cap or 0),
-            kv_heads, heads // kv_heads, head_dim, tile is narrow, tile.rows, tile.keys, block_dim,
-            tile.prefetch, num_warps=tile.warps, num_stages=tile.stages, **overlap,
+            kv_heads, group, head_dim, tile is narrow, tile.rows, tile.keys, block_dim,
+            triton.next_power_of_2(tile.rows // group), tile.prefetch,
+            num_warps=tile.warps, num_stages=tile.stages, **overlap,
         )  # fmt: skip
 
+    decodes = count if count <= USUAL_DECODES else 0
     if count > tiling.narrow_queries:
-        run(wide, 2 * count // tiling.tile_queries + tiling.cuts.usual)
+        run(wide, (5 * count + 3 * decodes) // 4 // tiling.tile_queries + tiling.cuts.usual)
     if tiling.narrow_queries:
-        decodes = count if count <= USUAL_DECODES else 0
         run(narrow, 5 * decodes // 4 + 2 * tiling.narrow_cuts.usual)
-    _merge_kernel[(min(count * heads, MAX_PROGRAMS // 4),)](
-        out, work.part_values, work.part_weights, lists.sizes, lists.merges,
-        heads, head_dim, block_dim, 16 if count <= 32 else 4, num_warps=1, **overlap,
-    )  # fmt: skip
+    merge_parts(work, out)
     return out
 
 
 @triton.jit(do_not_specialize=["table_stride"])
 def _attention_kernel(
     queries_ptr, cache_ptr, scales_ptr, out_ptr, part_values_ptr, part_weights_ptr,
-    sizes_ptr, items_ptr, first_parts_ptr, positions_ptr, table_ptr, table_stride, scale,
+    sizes_ptr, items_ptr, positions_ptr, table_ptr, table_stride, scale,
     WINDOW: tl.constexpr, CAP: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, NARROW: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, PREFETCH: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_Q: tl.constexpr,
+    PREFETCH: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """The narrow launch runs beside the wide one: once a wide program has waited, it need not."""
     wide_tasks, all_tasks = tl.load(sizes_ptr) * KV_HEADS, tl.load(sizes_ptr + 1) * KV_HEADS
+    HEADS: tl.constexpr = KV_HEADS * GROUP
+    rows, dims = tl.arange(0, BLOCK_M)[:, None], tl.arange(0, BLOCK_D)[None, :]
+    heads = rows // GROUP * HEADS + rows % GROUP  # From an item's first, in queries or in parts.
     first_task = tl.program_id(0) + (wide_tasks if NARROW else 0)
     for task in range(first_task, all_tasks if NARROW else wide_tasks, tl.num_programs(0)):
         item, kv_head = items_ptr + task // KV_HEADS * _ITEM_FIELDS, task % KV_HEADS
         first, count, part = tl.load(item), tl.load(item + 1), tl.load(item + 5)
         slots_ptr = table_ptr + tl.load(item + 2).to(tl.int64) * table_stride
         start, end = tl.load(item + 3), tl.load(item + 4)
-        rows, dims = tl.arange(0, BLOCK_M)[:, None], tl.arange(0, BLOCK_D)[None, :]
-        is_real = rows < count * GROUP
-        query = first + tl.minimum(rows // GROUP, count - 1)
-        head = kv_head * GROUP + rows % GROUP
-        positions, first_part = tl.load(positions_ptr + query), tl.load(first_parts_ptr + query)
+        positions = tl.load(positions_ptr + first + tl.minimum(rows // GROUP, count - 1))
+        # Again in a shape that each warp holds whole, so that reducing them needs no barrier.
+        each = tl.load(positions_ptr + first + tl.minimum(tl.arange(0, BLOCK_Q), count - 1))
         # The list has upper bounds; slots past the last query hold nothing yet.
-        end = tl.minimum(end, tl.max(positions) + 1)
+        earliest, end = tl.min(each), tl.minimum(end, tl.max(each) + 1)
         if WINDOW:
-            start = tl.maximum(start, tl.min(positions) + 1 - WINDOW)
-        cells = (query.to(tl.int64) * (KV_HEADS * GROUP) + head) * DIM + dims
+            start = tl.maximum(start, earliest + 1 - WINDOW)
+        first_head, cells = first.to(tl.int64) * HEADS + kv_head * GROUP, heads * DIM + dims
+        is_real = rows < count * GROUP
         inside = is_real & (dims < DIM)
         if OVERLAP and PREFETCH:
             keys = start + tl.arange(0, PREFETCH)
@@ -156,17 +159,15 @@ def _attention_kernel(
             await_previous(OVERLAP)
         else:
             let_next_start(OVERLAP)
-        q = tl.load(queries_ptr + cells, inside, 0.0, cache_modifier=".cg")
+        q = tl.load(queries_ptr + first_head * DIM + cells, inside, 0.0, cache_modifier=".cg")
         total, log_mass = _attend_range(
-            q, positions, cache_ptr, scales_ptr, slots_ptr, start, end, kv_head, scale,
+            q, positions, earliest, cache_ptr, scales_ptr, slots_ptr, start, end, kv_head, scale,
             WINDOW, CAP, KV_HEADS, DIM, BLOCK_N,
         )  # fmt: skip
-        if part == _WHOLE:
-            tl.store(out_ptr + cells, total.to(out_ptr.dtype.element_ty), inside)
-        else:
-            parts = (first_part + part) * (KV_HEADS * GROUP) + head
-            tl.store(part_values_ptr + parts * DIM + dims, total, inside)
-            tl.store(part_weights_ptr + parts, log_mass, is_real)
+        first_part, is_part = part * HEADS + kv_head * GROUP, part != _WHOLE
+        target = tl.where(is_part, part_values_ptr + first_part * DIM, out_ptr + first_head * DIM)
+        tl.store(target + cells, total.to(out_ptr.dtype.element_ty), inside)
+        tl.store(part_weights_ptr + first_part + heads, log_mass, is_real & is_part)
     # The next kernel waits only for this one, so this one must outlast the one before it.
     if tl.program_id(0) == tl.num_programs(0) - 1:
         await_previous(OVERLAP, BRIEF=True)
@@ -174,7 +175,7 @@ def _attention_kernel(
 
 @triton.jit
 def _attend_range(
-    q, positions, cache_ptr, scales_ptr, slots_ptr, start, end, kv_head, scale,
+    q, positions, earliest, cache_ptr, scales_ptr, slots_ptr, start, end, kv_head, scale,
     WINDOW: tl.constexpr, CAP: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ):  # fmt: skip
@@ -190,13 +191,13 @@ def _attend_range(
     WIDE: tl.constexpr = tl.float16 if FAST_FP8 else q.dtype
     if SPLIT:
         unit = fp8_scale(tl.max(tl.abs(q), 1, keep_dims=True).to(tl.float32))
-        exact, scale = q.to(tl.float32) * (1 / unit), scale * unit
+        exact, scale = (q.to(tl.float32) * (1 / unit)).to(WIDE), scale * unit
         q = exact.to(tl.float8e4nv)
-        q_rest = (exact - q.to(tl.float32)).to(tl.float8e4nv)
+        q_rest = (exact - q.to(WIDE)).to(tl.float8e4nv)
     else:
         q = q.to(WIDE)
     limits = tl.minimum(positions + 1, end)
-    in_view_of_all = tl.min(limits)
+    in_view_of_all = tl.minimum(earliest + 1, end)
 
     peak = tl.full((BLOCK_M, 1), _MASKED, tl.float32)
     mass = tl.zeros((BLOCK_M, 1), tl.float32)
@@ -221,11 +222,11 @@ def _attend_range(
             scores = tl.where(keys[None, :] > positions - WINDOW, scores, -float("inf"))
         if block + BLOCK_N > in_view_of_all:
             scores = tl.where(keys[None, :] < limits, scores, -float("inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1, keep_dims=True) * scale)
+        new_peak = tl.maximum(peak, tl.max(scores, 1, keep_dims=True) * scale - FAST_FP8 * _LIFT)
         weights, fade = tl.exp2(scores * scale - new_peak), tl.exp2(peak - new_peak)
         peak, mass = new_peak, mass * fade + tl.sum(weights, 1, keep_dims=True)
         if scales_ptr is not None:
-            weights *= (value_scales * _VALUE_LIFT)[None, :]
+            weights *= value_scales[None, :]
         weights = weights.to(WIDE)
         if PAIRED:
             pairs_ptr = cache_ptr.to(tl.pointer_type(tl.float16))
@@ -237,7 +238,7 @@ def _attend_range(
         total = tl.dot(weights, v, total * fade, input_precision="ieee")
 
     mass = tl.where(mass == 0, 1.0, mass)  # Nothing in view: zeros, with the weight _MASKED.
-    share = (1.0 if scales_ptr is None else 1 / _VALUE_LIFT) / mass
+    share = 1 / mass
     result = tl.interleave(total * share, odd_total * share) if PAIRED else total * share
     return result, peak + tl.log2(mass)
 
@@ -258,34 +259,3 @@ def _widen_half_of_pairs(pairs, BYTES: tl.constexpr):
         "cvt.rn.f16x2.e4m3x2 $0, a;}",
         "=r,r", [pairs], tl.float16, is_pure=True, pack=2,
     )  # fmt: skip
-
-
-@triton.jit
-def _merge_kernel(
-    out_ptr, part_values_ptr, part_weights_ptr, sizes_ptr, merges_ptr,
-    HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_P: tl.constexpr,
-    OVERLAP: tl.constexpr,
-):  # fmt: skip
-    dims = tl.arange(0, BLOCK_D)
-    for index in range(tl.program_id(0), tl.load(sizes_ptr + 2) * HEADS, tl.num_programs(0)):
-        merge, head = merges_ptr + index // HEADS * _MERGE_FIELDS, index % HEADS
-        query, first, count = tl.load(merge), tl.load(merge + 1), tl.load(merge + 2)
-        await_previous(OVERLAP, BRIEF=True)
-        peak, mass = tl.full((), _MASKED, tl.float32), tl.zeros((), tl.float32)
-        total = tl.zeros((BLOCK_D,), tl.float32)
-        for block in range(0, count, BLOCK_P):
-            place = block + tl.arange(0, BLOCK_P)
-            parts = (first + place) * HEADS + head
-            weights = tl.load(part_weights_ptr + parts, place < count, -float("inf"))
-            inside = (place < count)[:, None] & (dims < DIM)[None, :]
-            values = tl.load(part_values_ptr + parts[:, None] * DIM + dims[None, :], inside, 0.0)
-            new_peak = tl.maximum(peak, tl.max(weights))
-            weights, fade = tl.exp2(weights - new_peak), tl.exp2(peak - new_peak)
-            mass = mass * fade + tl.sum(weights)
-            total = total * fade + tl.sum(values * weights[:, None], 0)
-            peak = new_peak
-        tl.store(
-            out_ptr + (query.to(tl.int64) * HEADS + head) * DIM + dims, total / mass, dims < DIM
-        )
-    # The next kernel waits only for this one, so this one must wait even if it has no work.
-    await_previous(OVERLAP, BRIEF=True)

@@ -34,10 +34,11 @@ class PlainAttention:
         _, items, merges = work.work_list.sizes.tolist()
         self._items = work.work_list.items[:items].long()
         self._batches: dict[int | None, list[_Batch]] = {}
-        self._merged, first, counts = work.work_list.merges[:merges].long().T
+        self._merged, first, end = work.work_list.merges[:merges].long().T
+        counts = end - first
         place = torch.arange(int(counts.max()) if merges else 0)
         self._is_padding = (place >= counts[:, None])[..., None]
-        self._parts = first[:, None] + torch.minimum(place, counts[:, None] - 1)
+        self._parts = work.work_list.parts[torch.minimum(first[:, None] + place, end[:, None] - 1)]
 
     def __call__(self, queries: Tensor, cache: LayerCache, rule: AttentionRule) -> Tensor:
         _, heads, head_dim = queries.shape
@@ -60,7 +61,7 @@ class PlainAttention:
             if batch.whole:
                 out.index_copy_(0, batch.targets, result)
             else:
-                work.part_values.index_copy_(0, batch.targets, result.float())
+                work.part_values.index_copy_(0, batch.targets, result)
                 work.part_weights[batch.targets] = _by_query(weights, group)[batch.real]
         if len(self._merged):
             shares = work.part_weights[self._parts].masked_fill_(self._is_padding, -torch.inf)
@@ -95,7 +96,7 @@ class PlainAttention:
         slots = work.slot_table[row, torch.where(keys < end, keys, 0)]
         real = (place < count).flatten().nonzero()[:, 0]
         whole = bool(part[0] == WHOLE)
-        targets = queries if whole else work.work_list.first_parts[queries] + part
+        targets = queries if whole else part + place
         return _Batch(
             queries.flatten(), slots.flatten(), mask, real, targets.flatten()[real], whole
         )

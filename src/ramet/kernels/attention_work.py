@@ -20,7 +20,7 @@ class DeviceWorkList:
 
     sizes: Tensor  # [SIZE_FIELDS]
     items: Tensor  # [max items, ITEM_FIELDS]
-    first_parts: Tensor  # [max queries]
+    parts: Tensor  # [max parts]
     merges: Tensor  # [max queries, MERGE_FIELDS]
 
 
@@ -29,5 +29,5 @@ class AttentionWork:
     work_list: DeviceWorkList
     positions: Tensor  # [queries] int32
     slot_table: Tensor  # [rows, max_model_len] int32
-    part_values: Tensor  # [max parts, heads, head_dim] float32 scratch
+    part_values: Tensor  # [max parts, heads, head_dim] scratch, of the queries' dtype
     part_weights: Tensor  # [max parts, heads] float32 scratch: the logarithm of each softmax's sum.

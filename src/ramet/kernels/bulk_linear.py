@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -11,8 +12,10 @@ from ramet.kernels import launch
 from ramet.kernels.activation import gated
 from ramet.kernels.launch import await_previous, prefetch_rows
 from ramet.kernels.quantization import Rows
+from ramet.kernels.tile_scales import align_scales, scale_tile
 
 _ROW_BLOCKS = tl.constexpr(8)  # Tiles that run together lie in this many, to share the L2 cache.
+_LEFT_ROWS = tl.constexpr(64)  # The tensor cores want so many on their left, so fewer go right.
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,33 +48,39 @@ class BulkTile:
 
 
 def bulk_linear(
-    x: Rows, weight: Rows, bias: Tensor | None, out: Tensor, tile: BulkTile, gate: bool, add: bool
+    x: Rows, weight: Rows, bias: Tensor | None, out: Rows, tile: BulkTile, gate: bool, add: bool
 ) -> None:
-    parts = 2 if gate else 1
+    """If `out` has scales, it is FP8."""
+    parts, (rows, outputs) = 2 if gate else 1, out.values.shape
+    width, exponents = tile.outputs // parts, None
+    if out.scales is not None:
+        exponents = out.scales.new_empty(rows, triton.cdiv(outputs, width), dtype=torch.uint8)
     _bulk_kernel[tile.grid(x.values, weight.values)](
         *tile.describe(x.values, weight.values, parts), x.scales, weight.values, weight.scales,
-        bias, TensorDescriptor.from_tensor(out, [tile.rows, tile.outputs // parts]),
-        *out.shape, x.values.shape[1], gate, add, tile.prefetch, tile.persistent,
-        num_warps=tile.warps, num_stages=tile.stages, **launch.overlap_options(out.device),
+        bias, TensorDescriptor.from_tensor(out.values, [tile.rows, width]),
+        exponents, rows, outputs, x.values.shape[1], gate, add, tile.prefetch, tile.persistent,
+        num_warps=tile.warps, num_stages=tile.stages, **launch.overlap_options(x.values.device),
     )  # fmt: skip
+    if exponents is not None:
+        align_scales(out, exponents, width)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _bulk_kernel(
     x_tiles, weight_tiles, x_scales_ptr, weight_ptr, weight_scales_ptr, bias_ptr, out_tiles,
-    rows, outputs, inputs, GATE: tl.constexpr, ADD: tl.constexpr,
+    exponents_ptr, rows, outputs, inputs, GATE: tl.constexpr, ADD: tl.constexpr,
     PREFETCH: tl.constexpr, PERSISTENT: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     BLOCK_M: tl.constexpr = out_tiles.block_shape[0]
     WIDTH: tl.constexpr = out_tiles.block_shape[1]
     BLOCK_N: tl.constexpr = 2 * WIDTH if GATE else WIDTH
-    # Shortcuts that only float16 would notice. Triton's interpreter has neither.
+    # Shortcuts that only a product of float16 would notice. Triton's interpreter has neither.
     ROUGH: tl.constexpr = OVERLAP and x_tiles.dtype != tl.float16
     first = tl.program_id(0)
     if OVERLAP and PREFETCH:
         first_row, first_output = tile_corner(first, rows, outputs, BLOCK_M, WIDTH)
         if first_row == 0:
-            n = _weight_rows(first_output, outputs, WIDTH, BLOCK_N)
+            n = stacked_weight_rows(first_output, outputs, WIDTH, BLOCK_N)
             prefetch_rows(weight_ptr, n, inputs, PREFETCH)
     await_previous(OVERLAP)
     tiles = tl.cdiv(rows, BLOCK_M) * tl.cdiv(outputs, WIDTH)
@@ -84,8 +93,11 @@ def _bulk_kernel(
             first_row, first_output, rows, outputs, inputs, WIDTH, BLOCK_N,
         )  # fmt: skip
         if GATE:
-            gate, up = tl.split(total.reshape(BLOCK_M, 2, WIDTH).permute(0, 2, 1))
-            total = gated(gate, up, ROUGH)
+            total = gate_halves(total, ROUGH)
+        if exponents_ptr is not None:
+            m = first_row + tl.arange(0, BLOCK_M)
+            cells = m * tl.cdiv(outputs, WIDTH) + first_output // WIDTH
+            total = scale_tile(total, exponents_ptr + cells, m < rows)
         corner = [first_row, first_output]
         if ADD and ROUGH:  # The copy engine adds, which rounds twice.
             out_tiles.atomic_add(corner, total.to(out_tiles.dtype))
@@ -104,7 +116,8 @@ def tile_corner(tile, rows, outputs, BLOCK_M: tl.constexpr, WIDTH: tl.constexpr)
 
 
 @triton.jit
-def _weight_rows(first_output, outputs, WIDTH: tl.constexpr, BLOCK_N: tl.constexpr):
+def stacked_weight_rows(first_output, outputs, WIDTH: tl.constexpr, BLOCK_N: tl.constexpr):
+    """Those of a tile: WIDTH from each of the weight's parts, as the copy engine brings them."""
     n = tl.arange(0, BLOCK_N)
     return tl.minimum(first_output + n % WIDTH, outputs - 1) + n // WIDTH * outputs
 
@@ -117,25 +130,58 @@ def bulk_product(
     """One tile in float32. Past WIDTH it has the same outputs of the weight's second part."""
     BLOCK_M: tl.constexpr = x_tiles.block_shape[0]
     BLOCK_K: tl.constexpr = x_tiles.block_shape[1]
-    SUM: tl.constexpr = tl.int32 if x_tiles.dtype == tl.int8 else tl.float32
-    # The tensor cores want 64 rows on their left, so few rows go on the right.
-    TRANSPOSED: tl.constexpr = BLOCK_M < 64
-    total = tl.zeros((BLOCK_N, BLOCK_M) if TRANSPOSED else (BLOCK_M, BLOCK_N), SUM)
+    m = tl.minimum(first_row + tl.arange(0, BLOCK_M), rows - 1)
+    n = stacked_weight_rows(first_output, outputs, WIDTH, BLOCK_N)
+    # Scales come ahead of the loop where there are registers, so that the result need not wait.
+    if x_scales_ptr is not None and BLOCK_N <= 128:
+        x_scales, weight_scales = tl.load(x_scales_ptr + m), tl.load(weight_scales_ptr + n)
+    total = empty_total(x_tiles, BLOCK_N)
     for step in range(tl.cdiv(inputs, BLOCK_K)):
         x = x_tiles.load([first_row, step * BLOCK_K])
-        if BLOCK_N > WIDTH:
-            weight = weight_tiles.load([0, first_output, step * BLOCK_K]).reshape(BLOCK_N, BLOCK_K)
-        else:
-            weight = weight_tiles.load([first_output, step * BLOCK_K])
-        if TRANSPOSED:
-            total = tl.dot(weight, x.T, total, out_dtype=SUM)
-        else:
-            total = tl.dot(x, weight.T, total, out_dtype=SUM)
-    result = (total.T if TRANSPOSED else total).to(tl.float32)
-    n = _weight_rows(first_output, outputs, WIDTH, BLOCK_N)
+        weight = load_weight_tile(weight_tiles, first_output, step * BLOCK_K, BLOCK_N)
+        total = multiply_tiles(x, weight, total)
+    result = by_row(total, BLOCK_M)
     if x_scales_ptr is not None:
-        x_scales = tl.load(x_scales_ptr + tl.minimum(first_row + tl.arange(0, BLOCK_M), rows - 1))
-        result = result * x_scales[:, None] * tl.load(weight_scales_ptr + n)[None, :]
+        if BLOCK_N > 128:
+            x_scales, weight_scales = tl.load(x_scales_ptr + m), tl.load(weight_scales_ptr + n)
+        result = result * x_scales[:, None] * weight_scales[None, :]
     if bias_ptr is not None:
         result += tl.load(bias_ptr + n).to(tl.float32)[None, :]
     return result
+
+
+@triton.jit
+def load_weight_tile(weight_tiles, first_output, first_input, BLOCK_N: tl.constexpr):
+    if len(weight_tiles.block_shape) == 3:
+        parts = weight_tiles.load([0, first_output, first_input])
+        weight = parts.reshape(BLOCK_N, parts.shape[2])
+    else:
+        weight = weight_tiles.load([first_output, first_input])
+    return weight
+
+
+@triton.jit
+def empty_total(x_tiles, BLOCK_N: tl.constexpr):
+    BLOCK_M: tl.constexpr = x_tiles.block_shape[0]
+    SUM: tl.constexpr = tl.int32 if x_tiles.dtype == tl.int8 else tl.float32
+    return tl.zeros((BLOCK_N, BLOCK_M) if BLOCK_M < _LEFT_ROWS else (BLOCK_M, BLOCK_N), SUM)
+
+
+@triton.jit
+def multiply_tiles(x, weight, total):
+    if x.shape[0] < _LEFT_ROWS:
+        total = tl.dot(weight, x.T, total, out_dtype=total.dtype)
+    else:
+        total = tl.dot(x, weight.T, total, out_dtype=total.dtype)
+    return total
+
+
+@triton.jit
+def by_row(total, BLOCK_M: tl.constexpr):
+    return (total.T if BLOCK_M < _LEFT_ROWS else total).to(tl.float32)
+
+
+@triton.jit
+def gate_halves(total, ROUGH: tl.constexpr):
+    gate, up = tl.split(total.reshape(total.shape[0], 2, total.shape[1] // 2).permute(0, 2, 1))
+    return gated(gate, up, ROUGH)

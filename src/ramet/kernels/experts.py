@@ -66,7 +66,7 @@ def choose_tile(x: Rows, weight: Rows, pairs_per_expert: float) -> Tile:
     """As few rows as hold a usual group, since each further tile reads its weights again."""
     itemsize = x.values.itemsize
     rows = 16 if pairs_per_expert <= 8 else 64 if pairs_per_expert <= 48 else 128
-    if itemsize > 2 or not launch.is_hopper_or_later(x.values.device):
+    if itemsize > 2 or not launch.has_large_tiles(x.values.device):
         return Tile(min(rows, 64), 64, 128 // itemsize, lanes=1, stages=3)
     if rows == 16:
         return Tile(16, 64, 128, lanes=1, stages=4)

@@ -14,8 +14,14 @@ def uses_triton(tensor: torch.Tensor) -> bool:
 
 
 @cache
-def is_hopper_or_later(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 9
+def generation(device: torch.device) -> int:
+    """The major number of a card's compute capability: 9 is Hopper."""
+    return torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 0
+
+
+def has_large_tiles(device: torch.device) -> bool:
+    """Whether a block may take 227 KiB, filled by a copy engine. Desktop Blackwell has 99."""
+    return generation(device) in (9, 10)
 
 
 def multiprocessors(device: torch.device) -> int:
@@ -29,7 +35,7 @@ def multiprocessors(device: torch.device) -> int:
 
 def overlap_options(device: torch.device) -> dict[str, Any]:
     """Launch arguments for a kernel that calls `await_previous`."""
-    overlap = is_hopper_or_later(device)
+    overlap = generation(device) >= 9
     return {"OVERLAP": overlap, "launch_pdl": overlap}
 
 

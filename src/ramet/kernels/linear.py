@@ -16,10 +16,14 @@ from ramet.kernels import launch
 from ramet.kernels.activation import gated, swiglu
 from ramet.kernels.bulk_linear import BulkTile, bulk_linear
 from ramet.kernels.launch import await_previous, prefetch_rows
-from ramet.kernels.linear_tiles import Tile, choose_tile
-from ramet.kernels.quantization import SCALE_BLOCK, Format, Rows, convert, empty_rows
+from ramet.kernels.linear_tiles import LARGE, Tile, choose_resident_tile, choose_tile
+from ramet.kernels.product import Product
+from ramet.kernels.quantization import FP8, SCALE_BLOCK, Format, Rows, convert, empty_rows
+from ramet.kernels.resident_linear import resident_linear
 
 _SCALE_BLOCK = tl.constexpr(SCALE_BLOCK)
+# Up to here cuBLAS has faster FP8 tiles if it need not scale by row.
+UNSCALED_ROWS = 512
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +32,9 @@ class Linear:
     bias: Tensor | None  # [outputs]
     dtype: torch.dtype  # Of the result.
     input_format: Format | None = None  # Default: the weight's dtype.
+    one: Tensor | None = (
+        None  # A float32 1 on the device, without which no scale is left for later.
+    )
 
     @property
     def takes(self) -> Format:
@@ -40,23 +47,54 @@ def project(x: Rows, linear: Linear) -> Tensor:
     return project_plain(x, linear)
 
 
+def start_projection(x: Rows, linear: Linear) -> Product:
+    """For a result that goes to another kernel."""
+    weight = linear.weight
+    if resident := choose_resident_tile(x, weight, linear.dtype, "plain"):
+        return resident_linear(x, weight, linear.bias, linear.dtype, resident, gate=False)
+    if tile := choose_tile(x, weight, linear.dtype, gate=False):
+        return Product(fused_linear(x, linear, tile))
+    return _start_in_library(x, linear)
+
+
 def project_gated(x: Rows, gate_and_up: Linear, dtype: Format | None = None) -> Rows:
     """The result is in `dtype`, or else in the format of `x`."""
-    dtype = dtype or gate_and_up.takes
-    if tile := choose_tile(x, gate_and_up.weight, gate_and_up.dtype, gate=True):
+    dtype, weight, bias = dtype or gate_and_up.takes, gate_and_up.weight, gate_and_up.bias
+    if resident := choose_resident_tile(x, weight, gate_and_up.dtype, "gate"):
+        result = resident_linear(x, weight, bias, gate_and_up.dtype, resident, gate=True)
+        return convert(result.values, dtype)
+    tile, width = choose_tile(x, weight, gate_and_up.dtype, gate=True), len(weight.values) // 2
+    if tile is LARGE and dtype == FP8:
+        out = Rows.empty(x.values, width, FP8)
+        bulk_linear(x, weight, bias, out, LARGE, gate=True, add=False)
+        return out
+    if tile:
         return convert(fused_linear(x, gate_and_up, tile, gate=True), dtype)
-    return swiglu(project_plain(x, gate_and_up), dtype)
+    return swiglu(_start_in_library(x, gate_and_up), dtype)
 
 
-def add_projection(residual: Tensor, x: Rows, linear: Linear) -> Tensor | None:
-    """Add the product to `residual` in place or, where that would cost a pass, return it."""
-    if tile := choose_tile(x, linear.weight, linear.dtype, gate=False):
+def add_projection(residual: Tensor, x: Rows, linear: Linear) -> Product | None:
+    """Add the product to `residual` in place or, where that would be slower, return it."""
+    weight = linear.weight
+    if resident := choose_resident_tile(x, weight, linear.dtype, "add"):
+        return resident_linear(x, weight, linear.bias, linear.dtype, resident, gate=False)
+    if tile := choose_tile(x, weight, linear.dtype, gate=False):
         fused_linear(x, linear, tile, residual=residual)
-    elif residual.is_cuda and linear.weight.scales is None and linear.bias is None:
-        residual.addmm_(x.values, linear.weight.values.T)
+    elif residual.is_cuda and weight.scales is None and linear.bias is None:
+        residual.addmm_(x.values, weight.values.T)
     else:
-        return project_plain(x, linear)
+        return _start_in_library(x, linear)
     return None
+
+
+def _start_in_library(x: Rows, linear: Linear) -> Product:
+    one, weight = linear.one, linear.weight
+    if one is None or linear.bias is not None or len(x.values) > UNSCALED_ROWS:
+        return Product(project_plain(x, linear))
+    unscaled = torch._scaled_mm(
+        x.values, weight.values.T, one, one, out_dtype=linear.dtype, use_fast_accum=True
+    )
+    return Product(unscaled, 1, x.scales, weight.scales)
 
 
 def project_plain(x: Rows, linear: Linear) -> Tensor:
@@ -102,7 +140,7 @@ def fused_linear(
     outputs = len(weight.values) // (2 if gate else 1)
     out = empty_rows(x.values, outputs, linear.dtype) if residual is None else residual
     if isinstance(tile, BulkTile):
-        bulk_linear(x, weight, linear.bias, out, tile, gate, add=residual is not None)
+        bulk_linear(x, weight, linear.bias, Rows(out), tile, gate, add=residual is not None)
         return out
     programs = triton.cdiv(rows, tile.rows) * triton.cdiv(len(weight.values), tile.outputs)
     _linear_kernel[(programs,)](
@@ -123,7 +161,7 @@ def _linear_kernel(
     STAGES: tl.constexpr, PREFETCH: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     row_blocks = tl.cdiv(rows, BLOCK_M)
-    m = tl.program_id(0) % row_blocks * BLOCK_M + tl.arange(0, BLOCK_M)
+    m = (tl.program_id(0) % row_blocks).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
     WIDTH: tl.constexpr = BLOCK_N // 2 if GATE else BLOCK_N
     first = tl.program_id(0) // row_blocks * WIDTH
     n = tile_weight_rows(first, OUTPUTS, GATE, BLOCK_N)
@@ -175,6 +213,11 @@ def tile_product(
         lane, x_k, weight_k = 0, tl.arange(0, BLOCK_K)[None, :], tl.arange(0, BLOCK_K)[:, None]
         x_rows, is_row, columns = m[:, None], is_real[:, None], n[None, :]
         total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32 if SCALED_ROWS else SUM)
+    # Ahead of the loop, so that the result need not wait for them.
+    if x_scales_ptr is not None:
+        x_scales = tl.load(x_scales_ptr + m, is_real, 0.0)
+    if weight_scales_ptr is not None and not SCALED_ROWS:
+        weight_scales = tl.load(weight_scales_ptr + n)
     weight_rows = weight_ptr + columns.to(tl.int64) * INPUTS
     EVEN: tl.constexpr = INPUTS % (LANES * BLOCK_K) == 0
     for k in tl.range(0, INPUTS, LANES * BLOCK_K, num_stages=STAGES):
@@ -193,9 +236,9 @@ def tile_product(
         total = tl.sum(total, 0)
 
     if x_scales_ptr is not None:
-        total = total.to(tl.float32) * tl.load(x_scales_ptr + m, is_real, 0.0)[:, None]
+        total = total.to(tl.float32) * x_scales[:, None]
     if weight_scales_ptr is not None and not SCALED_ROWS:
-        total *= tl.load(weight_scales_ptr + n)[None, :]
+        total *= weight_scales[None, :]
     if bias_ptr is not None:
         total += tl.load(bias_ptr + n).to(tl.float32)[None, :]
     if GATE:

@@ -2,14 +2,17 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import torch
 
 from ramet.kernels import launch
 from ramet.kernels.bulk_linear import BulkTile
 from ramet.kernels.quantization import FP8, SCALE_BLOCK, Rows
+from ramet.kernels.resident_linear import SLICE_BYTES, ResidentTile
 
 SMALL_WEIGHTS = 2**23  # Reading so few takes about as long as a launch.
+MOST_SLICES = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +37,7 @@ LADDER = (
 )
 LARGE = BulkTile(128, 256, 128, stages=3, warps=8, prefetch=0, persistent=True)
 FEW_ROWS = BulkTile(16, 64, 256, stages=4, prefetch=4096)
+STREAMING = BulkTile(64, 32, 512, stages=4, prefetch=2048)
 NARROW = Tile(16, 8, 256, lanes=4, stages=4, prefetch=4096)
 
 
@@ -43,20 +47,36 @@ def choose_tile(x: Rows, weight: Rows, dtype: torch.dtype, *, gate: bool) -> Til
     if not launch.uses_triton(values):
         return None
     (outputs, inputs), card = values.shape, launch.multiprocessors(values.device)
+    usable = _takes_bulk_tiles(x, weight, dtype)
+    fills_the_card = 0.7 * card <= _count(STREAMING, rows, outputs) <= card
+    if usable and rows <= 64 and not gate and fills_the_card and values.numel() > SMALL_WEIGHTS:
+        return STREAMING
     if weight.scales is None:
-        usable = _takes_bulk_tiles(x, weight, dtype)
         return _sixteen_bit_tile(rows, outputs, inputs, gate, card) if usable else None
     # PyTorch's scaled product is for FP8 on both sides, scaled by row, with a bfloat16 result.
     has_library = _is_by_row(x, weight) and values.dtype == FP8 and dtype == torch.bfloat16
-    if _takes_bulk_tiles(x, weight, dtype):
+    if usable:
         tile = _eight_bit_tile(rows, outputs, inputs, gate, card)
         return tile or (None if has_library else _bulk_tile(rows, outputs, card))
     if has_library and rows > 128:
         return None
-    if not launch.is_hopper_or_later(values.device) or x.values.itemsize > 2:
+    if not launch.has_large_tiles(values.device) or x.values.itemsize > 2:
         return Tile(64, 64, 64, lanes=1, stages=3)
     tile = _pointer_tile(rows, outputs, inputs, gate)
     return replace(tile, inputs=min(tile.inputs, SCALE_BLOCK))
+
+
+def choose_resident_tile(
+    x: Rows, weight: Rows, dtype: torch.dtype, use: Literal["plain", "gate", "add"]
+) -> ResidentTile | None:
+    """A product that is added has few outputs, and only slices can spread it over the card."""
+    if not _takes_bulk_tiles(x, weight, dtype) or weight.values.numel() > SMALL_WEIGHTS:
+        return None
+    rows, row_bytes = len(x.values), x.values.shape[1] * x.values.itemsize
+    most_rows = 64 if use == "gate" or weight.scales is None else 128
+    if rows > most_rows or row_bytes > SLICE_BYTES * (MOST_SLICES if use == "add" else 1):
+        return None
+    return ResidentTile(16 if rows <= 16 else 32 if rows <= 32 else 64)
 
 
 def choose_heads_tile(
@@ -74,7 +94,7 @@ def _is_by_row(x: Rows, weight: Rows) -> bool:
 
 def _takes_bulk_tiles(x: Rows, weight: Rows, dtype: torch.dtype) -> bool:
     values = weight.values
-    hopper = launch.uses_triton(values) and launch.is_hopper_or_later(values.device)
+    hopper = launch.uses_triton(values) and launch.has_large_tiles(values.device)
     aligned = all(side % 16 == 0 for side in values.shape) and dtype.itemsize == 2
     return hopper and aligned and (weight.scales is None or _is_by_row(x, weight))
 
@@ -101,7 +121,7 @@ def _sixteen_bit_tile(
         if rows <= 16:
             return FEW_ROWS
         if rows <= 32 and not gate:
-            return Tile(64, 32, 128, lanes=1, stages=5)
+            return replace(FEW_ROWS, rows=32)
         return _bulk_tile(rows, outputs, multiprocessors) if gate or rows <= 256 else None
     if rows <= 16:
         narrow = Tile(16, 16, 64, lanes=4, stages=5) if inputs <= 4096 else None
@@ -123,10 +143,16 @@ def _eight_bit_tile(
             return FEW_ROWS if rows <= 16 else tile
         few = rows <= (16 if outputs <= 2048 else 64)
         return _pointer_tile(rows, outputs, inputs, gate) if few else tile
+    if gate and rows <= 16:
+        return replace(FEW_ROWS, prefetch=512)
     if rows <= 64:
         return _pointer_tile(rows, outputs, inputs, gate)
+    if rows <= 128:
+        return tile
+    if 192 < rows <= 256:  # At other heights these tiles would be much padding.
+        return BulkTile(128, 128, 128, stages=6) if gate else tile
     rounds = _count(tile, rows, outputs) / multiprocessors
-    return tile if rows <= 256 or (gate and rounds >= 0.85 * math.ceil(rounds)) else None
+    return tile if gate and rows > 384 and rounds >= 0.85 * math.ceil(rounds) else None
 
 
 def _pointer_tile(rows: int, outputs: int, inputs: int, gate: bool) -> Tile:

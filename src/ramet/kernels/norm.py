@@ -9,7 +9,15 @@ from torch.nn import functional
 
 from ramet.kernels import launch
 from ramet.kernels.launch import await_previous
-from ramet.kernels.quantization import Format, Rows, convert_plain, row_launch, store_row
+from ramet.kernels.product import Product, load_product
+from ramet.kernels.quantization import (
+    Format,
+    Rows,
+    convert_plain,
+    row_grid,
+    row_launch,
+    store_row,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,21 +26,22 @@ class Norm:
     epsilon: float
 
 
-def add_and_norm(x: Tensor, addend: Tensor | None, norm: Norm, dtype: Format) -> Rows:
+def add_and_norm(x: Tensor, addend: Product | None, norm: Norm, dtype: Format) -> Rows:
     """Add to `x`, [rows, width] and contiguous, in place. Returns the sum, normed, as `dtype`."""
     if not launch.uses_triton(x):
         return add_and_norm_plain(x, addend, norm, dtype)
     out = Rows.empty(x, x.shape[1], dtype)
-    _norm_kernel[(len(x),)](
-        x, addend, norm.weight, out.values, out.scales, norm.epsilon,
+    added = addend.arguments if addend else (None, None, None, 0)
+    _norm_kernel[row_grid(len(x))](
+        *added, x, norm.weight, out.values, out.scales, norm.epsilon, len(x),
         **row_launch(x.shape[1], dtype), **launch.overlap_options(x.device),
     )  # fmt: skip
     return out
 
 
-def add_and_norm_plain(x: Tensor, addend: Tensor | None, norm: Norm, dtype: Format) -> Rows:
+def add_and_norm_plain(x: Tensor, addend: Product | None, norm: Norm, dtype: Format) -> Rows:
     if addend is not None:
-        x += addend
+        x += addend.finished()
     return convert_plain(rms_norm_plain(x, norm), dtype)
 
 
@@ -40,19 +49,27 @@ def rms_norm_plain(x: Tensor, norm: Norm) -> Tensor:
     return functional.rms_norm(x, norm.weight.shape, norm.weight, norm.epsilon)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def _norm_kernel(
-    x_ptr, addend_ptr, weight_ptr, out_ptr, scales_ptr, epsilon,
+    product_ptr, row_scales_ptr, output_scales_ptr, PARTS: tl.constexpr,
+    x_ptr, weight_ptr, out_ptr, scales_ptr, epsilon, rows,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROTATION: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    cells, inside = row * WIDTH + columns, columns < WIDTH
+    columns = tl.arange(0, BLOCK)
+    inside = columns < WIDTH
     weight = tl.load(weight_ptr + columns, inside, 0.0)
     await_previous(OVERLAP, BRIEF=True)
-    x = tl.load(x_ptr + cells, inside, 0.0)
-    if addend_ptr is not None:
-        x += tl.load(addend_ptr + cells, inside, 0.0)
-        tl.store(x_ptr + cells, x, inside)
-    x = x.to(tl.float32)
-    x *= tl.rsqrt(tl.sum(x * x) / WIDTH + epsilon) * weight.to(tl.float32)
-    store_row(x.to(weight.dtype), row, out_ptr, scales_ptr, WIDTH, ROTATION)
+    for turn in range(tl.program_id(0), rows, tl.num_programs(0)):
+        row = tl.cast(rows - 1 - turn, tl.int64)
+        cells = x_ptr + row * WIDTH + columns
+        x = tl.load(cells, inside, 0.0)
+        if product_ptr is not None:
+            addend = load_product(
+                product_ptr, row_scales_ptr, output_scales_ptr, PARTS,
+                rows, row, columns, inside, WIDTH,
+            )  # fmt: skip
+            x = (x + addend).to(x.dtype)
+            tl.store(cells, x, inside)
+        x = x.to(tl.float32)
+        x *= tl.rsqrt(tl.sum(x * x) / WIDTH + epsilon) * weight.to(tl.float32)
+        store_row(x.to(weight.dtype), row, out_ptr, scales_ptr, WIDTH, ROTATION)

@@ -8,13 +8,14 @@ from ramet.kernels import launch
 from ramet.kernels.bulk_linear import BulkTile, bulk_product, tile_corner
 from ramet.kernels.kv_cache import LayerCache
 from ramet.kernels.launch import await_previous
-from ramet.kernels.linear import Linear, project
+from ramet.kernels.linear import Linear, start_projection
 from ramet.kernels.linear_tiles import choose_heads_tile
 from ramet.kernels.norm import Norm
 from ramet.kernels.quantization import Rows
 from ramet.kernels.rotary import (
     Placement,
     SteadyKeys,
+    load_gains,
     load_halves,
     rotate,
     rotate_and_store,
@@ -37,7 +38,7 @@ def project_and_store(
     if tile:
         fused_qkv(x, qkv, head_norms, placement, cache, queries, tile)
     else:
-        rotate_and_store(project(x, qkv), head_norms, steady, placement, cache, queries)
+        rotate_and_store(start_projection(x, qkv), head_norms, steady, placement, cache, queries)
 
 
 def fused_qkv(
@@ -49,13 +50,14 @@ def fused_qkv(
     queries: Tensor,
     tile: BulkTile,
 ) -> None:
+    assert tile.persistent
     (tokens, heads, head_dim), weight = queries.shape, qkv.weight
     query_norm, key_norm = head_norms or (None, None)
     _qkv_kernel[tile.grid(x.values, weight.values)](
         *tile.describe(x.values, weight.values), x.scales, weight.scales, qkv.bias,
         query_norm and query_norm.weight, key_norm and key_norm.weight,
         placement.positions, placement.slots, placement.rotations, cache.entries, cache.scales,
-        queries, query_norm.epsilon if query_norm else 0.0, tokens, x.values.shape[1],
+        queries, query_norm and query_norm.epsilon, tokens, x.values.shape[1],
         heads, cache.entries.shape[1], head_dim // 2,
         num_warps=tile.warps, num_stages=tile.stages, **launch.overlap_options(queries.device),
     )  # fmt: skip
@@ -92,10 +94,8 @@ def _qkv_kernel(
             if KIND < 2:
                 rotation = rotations_ptr + tl.load(positions_ptr + token, token < tokens, 0) * DIM
                 cos, sin = load_halves(rotation, dims, dims < HALF, HALF)
-                low, high = rotate(
-                    low, high, key_norm_ptr if KIND else query_norm_ptr, epsilon, cos, sin, dims,
-                    HALF,
-                )  # fmt: skip
+                gains = load_gains(key_norm_ptr if KIND else query_norm_ptr, dims, HALF)
+                low, high = rotate(low, high, gains, epsilon, cos, sin, HALF)
             if KIND:
                 slot = tl.load(slots_ptr + token, token < tokens, -1).to(tl.int64)
                 entry = (slot * KV_HEADS + head) * 2 + (KIND - 1)

@@ -25,6 +25,7 @@ LARGEST: dict[Format, float] = {FP8: 448.0, torch.int8: 127.0, UNROTATED_INT8: 1
 SCALE_BLOCK = 128
 ROTATION = 64
 TILE_ROWS = 128
+MAX_ROW_PROGRAMS = 4096
 WIDTH_MULTIPLE = 16  # Of any row that is quantised.
 TINY = 1e-12  # The least scale, for a row of zeros.
 _FP8_LARGEST, _INT8_LARGEST, _TINY = map(tl.constexpr, (LARGEST[FP8], LARGEST[torch.int8], TINY))
@@ -34,9 +35,10 @@ def stored_as(dtype: Format) -> torch.dtype:
     return dtype if isinstance(dtype, torch.dtype) else torch.int8
 
 
-def empty_rows(like: Tensor, width: int, dtype: torch.dtype) -> Tensor:
-    """[len(like), width], with spare memory after it up to the end of a product's tile."""
-    return like.new_empty(len(like) + -len(like) % TILE_ROWS, width, dtype=dtype)[: len(like)]
+def empty_rows(like: Tensor, width: int, dtype: torch.dtype, times: int = 1) -> Tensor:
+    """[times * len(like), width], with spare memory after it up to the end of a product's tile."""
+    rows = times * len(like)
+    return like.new_empty(rows + -rows % TILE_ROWS, width, dtype=dtype)[:rows]
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,14 +79,22 @@ def row_launch(width: int, dtype: Format) -> dict[str, int]:
     return {"WIDTH": width, "BLOCK": block, "ROTATION": rotation, "num_warps": warps}
 
 
+def row_grid(rows: int) -> tuple[int]:
+    """For a kernel whose programs take rows in turn, since starting one takes longer than a row.
+
+    They begin with the last rows, which the kernel before has left in the L2 cache.
+    """
+    return (min(rows, MAX_ROW_PROGRAMS),)
+
+
 def convert(x: Tensor, dtype: Format, out: Rows | None = None) -> Rows:
     """A contiguous [rows, width] as `dtype`: its own, or one of eight bits."""
     if dtype not in LARGEST:
         return Rows(x)
     out = out or Rows.empty(x, x.shape[1], dtype)
     if launch.uses_triton(x):
-        _quantization_kernel[(len(x),)](
-            x, out.values, out.scales,
+        _quantization_kernel[row_grid(len(x))](
+            x, out.values, out.scales, len(x),
             **row_launch(x.shape[1], dtype), **launch.overlap_options(x.device)
         )  # fmt: skip
         return out
@@ -146,12 +156,14 @@ def store_row(x, row, out_ptr, scales_ptr, WIDTH: tl.constexpr, ROTATION: tl.con
     tl.store(out_ptr + row * WIDTH + columns, x.to(out_ptr.dtype.element_ty), columns < WIDTH)
 
 
-@triton.jit(do_not_specialize_on_alignment=["scales_ptr"])
+@triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["scales_ptr"])
 def _quantization_kernel(
-    x_ptr, out_ptr, scales_ptr,
+    x_ptr, out_ptr, scales_ptr, rows,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROTATION: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    columns = tl.arange(0, BLOCK)
     await_previous(OVERLAP, BRIEF=True)
-    x = tl.load(x_ptr + row * WIDTH + columns, columns < WIDTH, 0.0)
-    store_row(x, row, out_ptr, scales_ptr, WIDTH, ROTATION)
+    for turn in range(tl.program_id(0), rows, tl.num_programs(0)):
+        row = tl.cast(rows - 1 - turn, tl.int64)
+        x = tl.load(x_ptr + row * WIDTH + columns, columns < WIDTH, 0.0)
+        store_row(x, row, out_ptr, scales_ptr, WIDTH, ROTATION)

@@ -12,6 +12,7 @@ from ramet.kernels import launch
 from ramet.kernels.kv_cache import LayerCache
 from ramet.kernels.launch import await_previous
 from ramet.kernels.norm import Norm, rms_norm_plain
+from ramet.kernels.product import Product, load_product
 from ramet.kernels.quantization import convert_plain, fp8_scale
 
 
@@ -49,26 +50,26 @@ class SteadyKeys:
 
 
 def rotate_and_store(
-    qkv: Tensor,  # [tokens, (heads + 2 * kv_heads) * head_dim]
+    qkv: Product,  # [tokens, (heads + 2 * kv_heads) * head_dim]
     head_norms: tuple[Norm, Norm] | None,  # For queries and for keys.
     steady: SteadyKeys | None,
     placement: Placement,
     cache: LayerCache,  # Written.
     queries: Tensor,  # [tokens, heads, head_dim], written.
 ) -> None:
-    if not launch.uses_triton(qkv):
-        rotate_and_store_plain(qkv, head_norms, steady, placement, cache, queries)
+    if not launch.uses_triton(queries):
+        rotate_and_store_plain(qkv.finished(), head_norms, steady, placement, cache, queries)
         return
     tokens, heads, head_dim = queries.shape
     kv_heads = cache.entries.shape[1]
     query_norm, key_norm = head_norms or (None, None)
     _rotary_kernel[(tokens,)](
-        qkv, query_norm and query_norm.weight, key_norm and key_norm.weight,
+        *qkv.arguments, query_norm and query_norm.weight, key_norm and key_norm.weight,
         steady and steady.bias, placement.positions, placement.slots, placement.rotations,
-        cache.entries, cache.scales, queries, query_norm.epsilon if query_norm else 0.0,
+        cache.entries, cache.scales, queries, query_norm and query_norm.epsilon,
         steady.first if steady else 0, heads, kv_heads, head_dim // 2,
         *map(triton.next_power_of_2, (heads, kv_heads, head_dim // 2)),
-        **launch.overlap_options(qkv.device),
+        **launch.overlap_options(queries.device),
     )  # fmt: skip
 
 
@@ -112,12 +113,17 @@ def load_halves(head_ptrs, dims, inside, HALF: tl.constexpr):
 
 
 @triton.jit
-def rotate(low, high, norm_ptr, epsilon, cos, sin, dims, HALF: tl.constexpr):
-    if norm_ptr is not None:
+def load_gains(norm_ptr, dims, HALF: tl.constexpr):
+    return (1.0, 1.0) if norm_ptr is None else load_halves(norm_ptr, dims, dims < HALF, HALF)
+
+
+@triton.jit
+def rotate(low, high, gains, epsilon, cos, sin, HALF: tl.constexpr):
+    """The head is normed first, unless `epsilon` is None."""
+    if epsilon is not None:
         mean_square = tl.sum(low * low + high * high, -1, keep_dims=True) / (2 * HALF)
         scale = tl.rsqrt(mean_square + epsilon)
-        low_weight, high_weight = load_halves(norm_ptr, dims, dims < HALF, HALF)
-        low, high = low * scale * low_weight, high * scale * high_weight
+        low, high = low * scale * gains[0], high * scale * gains[1]
     return low * cos - high * sin, high * cos + low * sin
 
 
@@ -137,8 +143,26 @@ def store_entry(cache_ptr, scales_ptr, entry, dims, low, high, is_stored, HALF: 
 
 
 @triton.jit
+def _load_heads(
+    product_ptr, row_scales_ptr, output_scales_ptr, PARTS: tl.constexpr,
+    token, heads, dims, inside, WIDTH: tl.constexpr, HALF: tl.constexpr,
+):  # fmt: skip
+    tokens, columns = tl.num_programs(0), heads * 2 * HALF + dims
+    low = load_product(
+        product_ptr, row_scales_ptr, output_scales_ptr, PARTS,
+        tokens, token, columns, inside, WIDTH,
+    )  # fmt: skip
+    high = load_product(
+        product_ptr, row_scales_ptr, output_scales_ptr, PARTS,
+        tokens, token, HALF + columns, inside, WIDTH,
+    )  # fmt: skip
+    return low, high
+
+
+@triton.jit
 def _rotary_kernel(
-    qkv_ptr, query_norm_ptr, key_norm_ptr, key_bias_ptr, positions_ptr, slots_ptr, rotations_ptr,
+    product_ptr, row_scales_ptr, output_scales_ptr, PARTS: tl.constexpr,
+    query_norm_ptr, key_norm_ptr, key_bias_ptr, positions_ptr, slots_ptr, rotations_ptr,
     cache_ptr, scales_ptr, queries_ptr, epsilon,
     FIRST_STEADY: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr,
     BLOCK_H: tl.constexpr, BLOCK_KV: tl.constexpr, BLOCK_D: tl.constexpr, OVERLAP: tl.constexpr,
@@ -150,17 +174,28 @@ def _rotary_kernel(
     slot = tl.load(slots_ptr + token).to(tl.int64)
     rotation = rotations_ptr + tl.load(positions_ptr + token) * DIM
     cos, sin = load_halves(rotation, dims, dims < HALF, HALF)
+    query_gains = load_gains(query_norm_ptr, dims, HALF)
+    key_gains = load_gains(key_norm_ptr, dims, HALF)
     is_query = (heads < HEADS) & (dims < HALF)
     is_stored = (kv_heads < KV_HEADS) & (slot >= 0)
     is_key = is_stored & (dims < HALF)
     await_previous(OVERLAP, BRIEF=True)
 
-    source = qkv_ptr + token * ((HEADS + 2 * KV_HEADS) * DIM)
-    q_low, q_high = load_halves(source + heads * DIM, dims, is_query, HALF)
-    k_low, k_high = load_halves(source + (HEADS + kv_heads) * DIM, dims, is_key, HALF)
-    v_low, v_high = load_halves(source + (HEADS + KV_HEADS + kv_heads) * DIM, dims, is_key, HALF)
-    q_low, q_high = rotate(q_low, q_high, query_norm_ptr, epsilon, cos, sin, dims, HALF)
-    k_low, k_high = rotate(k_low, k_high, key_norm_ptr, epsilon, cos, sin, dims, HALF)
+    WIDTH: tl.constexpr = (HEADS + 2 * KV_HEADS) * DIM
+    q_low, q_high = _load_heads(
+        product_ptr, row_scales_ptr, output_scales_ptr, PARTS,
+        token, heads, dims, is_query, WIDTH, HALF,
+    )  # fmt: skip
+    k_low, k_high = _load_heads(
+        product_ptr, row_scales_ptr, output_scales_ptr, PARTS,
+        token, HEADS + kv_heads, dims, is_key, WIDTH, HALF,
+    )  # fmt: skip
+    v_low, v_high = _load_heads(
+        product_ptr, row_scales_ptr, output_scales_ptr, PARTS,
+        token, HEADS + KV_HEADS + kv_heads, dims, is_key, WIDTH, HALF,
+    )  # fmt: skip
+    q_low, q_high = rotate(q_low, q_high, query_gains, epsilon, cos, sin, HALF)
+    k_low, k_high = rotate(k_low, k_high, key_gains, epsilon, cos, sin, HALF)
     if key_bias_ptr is not None:
         is_steady = is_key & (dims >= FIRST_STEADY)
         bias_low, bias_high = load_halves(key_bias_ptr + kv_heads * DIM, dims, is_steady, HALF)

@@ -14,10 +14,10 @@ from ramet.api.ragged import expand_runs, run_starts
 
 Count = TypeVar("Count", int, Ints)
 
-ITEM_FIELDS = 6  # First query, queries, row, start, end, part.
-MERGE_FIELDS = 3  # Query, first part, parts.
+ITEM_FIELDS = 6  # First query, queries, row, start, end, first part.
+MERGE_FIELDS = 3  # Query, and where its parts begin and end in `WorkList.parts`.
 SIZE_FIELDS = 3  # Wide items, all items, merges.
-WHOLE = -1  # In place of a part: the item is its queries' only one.
+WHOLE = -1  # In place of a first part: the item is its queries' only one.
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,7 +86,7 @@ class SharedSpans:
 class WorkList:
     items: Ints  # [items, ITEM_FIELDS]: the wide, then the narrow, each longest first.
     wide_items: int
-    first_parts: Ints  # [queries]: an item's result for query q is part first_parts[q] + part.
+    parts: Ints  # Sorted by query. An item has a part for each of its queries, from its first on.
     merges: Ints  # [queries with several parts, MERGE_FIELDS]
 
     @property
@@ -123,31 +123,31 @@ def build_work_list(
     own_pieces = np.maximum(_ceil_div(own_end - own_start, np.where(own_is_wide, wide, narrow)), 1)
     span_pieces = _ceil_div(span_lengths, np.where(span_is_wide, wide, narrow))
 
-    # A query's parts are numbered along its context: outer spans, inner spans, then its own.
-    own_part = _sum_over_spans(spans, span_pieces, len(segments.rows))[segment]
-    closed = np.bincount(spans.highs, span_pieces, len(bounds)).astype(np.int64).cumsum()
-    span_part = run_starts(span_pieces) - closed[spans.lows]
-    parts = own_part + own_pieces
-    whole = parts == 1
-
-    own_tiles = [
-        bounds[segment] + offset, count, segments.rows[segment],
-        own_start, own_end, np.where(whole, WHOLE, own_part),
-    ]  # fmt: skip
+    own_tiles = [bounds[segment] + offset, count, segments.rows[segment], own_start, own_end]
     span_tiles = [
         bounds[spans.lows[span]] + span_offset, span_count, segments.rows[spans.lows[span]],
-        spans.starts[span], spans.ends[span], span_part[span],
+        spans.starts[span], spans.ends[span],
     ]  # fmt: skip
     pieces = np.concatenate([own_pieces, span_pieces[span]])
     items = _cut(np.concatenate([own_tiles, span_tiles], axis=1), pieces, tiling.piece_multiple)
     is_wide = np.concatenate([own_is_wide, span_is_wide[span]]).repeat(pieces)
-    items = items[(items[:, 3] - items[:, 4] - is_wide * 2**32).argsort(kind="stable")]
+    is_whole = np.zeros(len(pieces), bool)
+    is_whole[: len(segment)] = (own_pieces == 1) & (own_start == 0)
 
-    query_parts = np.where(whole, 0, parts).repeat(count)
-    first_parts = run_starts(query_parts)
+    first, count, _, start, end = items
+    part_counts = np.where(is_whole.repeat(pieces), 0, count)
+    items = np.vstack([items, np.where(part_counts, run_starts(part_counts), WHOLE)]).T
+    item, offset = expand_runs(part_counts)
+    part_queries = first[item] + offset
+    query_parts = np.bincount(part_queries)
     merged = query_parts.nonzero()[0]
-    merges = np.array([merged, first_parts[merged], query_parts[merged]]).T
-    return WorkList(items, int(is_wide.sum()), first_parts, merges)
+    ends = query_parts[merged].cumsum()
+    return WorkList(
+        items[(start - end - is_wide * 2**32).argsort(kind="stable")],
+        int(is_wide.sum()),
+        part_queries.argsort(kind="stable"),
+        np.array([merged, ends - query_parts[merged], ends]).T,
+    )
 
 
 def _tiles(counts: Ints, size: int) -> tuple[Ints, Ints, Ints]:
@@ -163,16 +163,15 @@ def _sum_over_spans(spans: SharedSpans, values: Ints, segments: int) -> Ints:
 
 
 def _cut(tiles: Ints, pieces: Ints, multiple: int) -> Ints:
-    """Cut each tile's range into even pieces. `tiles` is [ITEM_FIELDS, tiles]."""
+    """Cut each tile's range into even pieces. A column has all fields but the part."""
     tile, index = expand_runs(pieces)
     items = tiles[:, tile]
-    _, _, _, start, end, part = items
+    _, _, _, start, end = items
     length = _round_up(_ceil_div(end - start, pieces[tile]), multiple)
     start += index * length
     np.minimum(start, end, out=start)
     np.minimum(start + length, end, out=end)
-    part += index
-    return items.T
+    return items
 
 
 def _ceil_div(value: Count, divisor: "int | Count") -> Count:

@@ -12,6 +12,7 @@ from ramet.kernels.experts import mix
 from ramet.kernels.kv_cache import LayerCache
 from ramet.kernels.linear import Linear, add_projection, multiply, project, project_gated
 from ramet.kernels.norm import add_and_norm
+from ramet.kernels.product import Product
 from ramet.kernels.qkv import project_and_store
 from ramet.kernels.quantization import Rows, convert
 from ramet.kernels.rotary import Placement, SteadyKeys
@@ -61,7 +62,7 @@ class Decoder(ABC):
 
 
 class OwnDecoder(Decoder):
-    """A `pending` tensor has yet to be added to the residual, which the next norm does."""
+    """A `pending` product has yet to be added to the residual, which the next norm does."""
 
     def __init__(
         self,
@@ -105,7 +106,7 @@ class OwnDecoder(Decoder):
 
     def _finish_layer(
         self, index: int, residual: Tensor, queries: Tensor, attend: Attend, count: Tensor | None
-    ) -> Tensor | None:
+    ) -> Product | None:
         layer, rule = self._weights.layers[index], AttentionRule(self._spec.windows[index])
         attended = attend(queries, self._cache[index], rule).flatten(1)
         output, mlp = layer.attention_output, layer.mlp
@@ -116,15 +117,15 @@ class OwnDecoder(Decoder):
         normed = add_and_norm(residual, pending, layer.mlp_norm, mlp.gate_and_up.takes)
         return self._add(residual, project_gated(normed, mlp.gate_and_up, mlp.down.takes), mlp.down)
 
-    def _add(self, residual: Tensor, x: Rows, linear: Linear) -> Tensor | None:
+    def _add(self, residual: Tensor, x: Rows, linear: Linear) -> Product | None:
         if self._shard.sum_over_ranks is None:
             return add_projection(residual, x, linear)
         return self._summed(project(x, linear))
 
-    def _summed(self, part: Tensor) -> Tensor:
+    def _summed(self, part: Tensor) -> Product:
         if self._shard.sum_over_ranks is not None:
             self._shard.sum_over_ranks(part)
-        return part
+        return Product(part)
 
     def _steady_keys(self, layer: Layer, cache: LayerCache) -> SteadyKeys | None:
         if cache.scales is None or layer.qkv.bias is None or layer.head_norms:

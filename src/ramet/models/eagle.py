@@ -8,6 +8,7 @@ from ramet.kernels.attention_work import AttentionRule
 from ramet.kernels.kv_cache import LayerCache
 from ramet.kernels.linear import add_projection, project, project_gated
 from ramet.kernels.norm import Norm, add_and_norm
+from ramet.kernels.product import Product
 from ramet.kernels.quantization import Rows
 from ramet.kernels.rotary import Placement, rotate_and_store
 from ramet.models.eagle_checkpoint import EMBEDDING, LAYER, EagleCheckpoint, EagleSpec
@@ -84,7 +85,7 @@ class EagleHead:
         joined = torch.cat([self._normed(embedded, self._token_norm), normed], dim=1)
         qkv = project(Rows(joined), self._qkv)
         queries = qkv.new_empty(len(qkv), layer.heads, layer.head_dim)
-        rotate_and_store(qkv, self._head_norms, None, placement, cache, queries)
+        rotate_and_store(Product(qkv), self._head_norms, None, placement, cache, queries)
         return normed if self.spec.norm_before_residual else states, queries
 
     def finish(

@@ -12,6 +12,7 @@ from ramet.kernels.experts import Experts
 from ramet.kernels.linear import Linear
 from ramet.kernels.norm import Norm
 from ramet.kernels.quantization import (
+    FP8,
     LARGEST,
     SCALE_BLOCK,
     WIDTH_MULTIPLE,
@@ -60,7 +61,8 @@ class Place:
     def write(self, tensor: Tensor) -> None:
         values, scales, part = self.target.values, self.target.scales, tensor[self.part]
         if scales is None or tensor.itemsize == 1:
-            values.copy_(part if tensor.itemsize == 1 else part.to(self.dtype))
+            direct = tensor.itemsize == 1 or values.dtype == self.dtype  # Needs no second copy.
+            values.copy_(part if direct else part.to(self.dtype))
         elif len(values):
             self._quantise(part.to(values.device, self.dtype).contiguous(), scales)
 
@@ -152,10 +154,11 @@ class Places:
             if bias is not None:
                 self.by_name[f"{name}.bias"] = Place(shape[:1], part[:1], Rows(bias[run]), dtype)
         unrounded = any(codings.values()) and not self._precision.rounds_published_inputs
+        takes, one = dtype if unrounded else kind, None
+        if takes == FP8 and weight.values.is_cuda:
+            one = weight.values.new_ones((), dtype=torch.float32)
         # Where the ranks' results are summed, only the first adds the bias.
-        return Linear(
-            weight, None if inputs.part.start else bias, dtype, dtype if unrounded else kind
-        )
+        return Linear(weight, None if inputs.part.start else bias, dtype, takes, one)
 
     def experts(self, prefix: str, total: int, held: range, hidden: int, inner: Axis) -> Experts:
         def stacked(names: tuple[str, ...], outputs: Axis, inputs: Axis) -> Linear:

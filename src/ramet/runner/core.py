@@ -71,6 +71,8 @@ class Runner:
         working = memory_plan.working_bytes(
             spec, sizes, self.tiling, dtype, len(graphs), options.max_logprobs
         )
+        if options.tensor_parallel_size > 1:
+            working += memory_plan.COLLECTIVE_BYTES
         token_bytes, weight_bytes = cache_count.used // 1024, weight_count.used
         head_memory = None
         if (config := options.speculative_config) and config.method == "eagle3":

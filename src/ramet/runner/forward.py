@@ -37,7 +37,7 @@ class Forward:
         self._residual = allocate((tokens, spec.hidden_size), dtype)
         self._queries = allocate((tokens, spec.heads, spec.head_dim), dtype)
         self._states = allocate((tokens, spec.hidden_size), dtype)
-        self._part_values = allocate((tiling.max_parts, spec.heads, spec.head_dim), torch.float32)
+        self._part_values = allocate((tiling.max_parts, spec.heads, spec.head_dim), dtype)
         self._part_weights = allocate((tiling.max_parts, spec.heads), torch.float32)
         self._graphs: tuple[Graphs, Graphs] | None = None
 

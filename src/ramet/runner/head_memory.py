@@ -71,7 +71,7 @@ class HeadMemory:
             allocate((slots + 1, layer.hidden_size), dtype),
             allocate_cache(shape, self._precision.cache, allocate)[0],
             {tap: allocate(tapped, dtype) for tap in sorted({*spec.taps})},
-            allocate((*parts, layer.head_dim), torch.float32),
+            allocate((*parts, layer.head_dim), dtype),
             allocate(parts, torch.float32),
         )
 

@@ -17,6 +17,7 @@ CPU_CACHE_BYTES = 4 * GIB
 MAX_TABLE_ENTRIES = 2**30  # Offsets into the slot tables are int32.
 # Compiled kernels, cuBLAS's workspaces and the allocator's slack.
 RUNTIME_BYTES = GIB // 2
+COLLECTIVE_BYTES = GIB  # NCCL takes its buffers at the first sum, after the plan is made.
 GRAPH_BYTES_PER_LAYER = 2**17
 
 
@@ -75,7 +76,7 @@ def working_bytes(
     tables = sizes.max_model_len * (3 * sizes.rows + spec.head_dim)  # With two uploads in flight.
     sampling = 2 * (sizes.logit_rows + sizes.rows) * spec.vocab_size
     picked = 8 * (sizes.rows * MAX_LABELS + sizes.logit_rows * min(max_logprobs, spec.vocab_size))
-    parts = tiling.max_parts * (queries + spec.heads)
+    parts = tiling.max_parts * (queries * dtype.itemsize // 4 + spec.heads + 3)
     captured = graphs * spec.layers * GRAPH_BYTES_PER_LAYER * (4 if spec.survey else 1)
     return activations + 4 * (tables + sampling + picked + parts) + captured + RUNTIME_BYTES
 

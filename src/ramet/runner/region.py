@@ -110,8 +110,10 @@ class _GpuRange:
             return
         address, size = self._span
         memory = _checked(driver.cuMemCreate(size, self._kind, 0))
-        _checked(driver.cuMemMap(address, size, 0, memory, 0))
-        _checked(driver.cuMemRelease(memory))  # The mapping alone keeps it from here on.
+        try:
+            _checked(driver.cuMemMap(address, size, 0, memory, 0))
+        finally:
+            _checked(driver.cuMemRelease(memory))  # The mapping alone keeps it from here on.
         # Finalizers run newest first, so the range is unmapped before it is freed.
         self._mapping = weakref.finalize(self, _unmap, self._device, address, size)
         self._mapping.atexit = False

@@ -55,7 +55,7 @@ class Upload:
     def write_work_list(self, views: DeviceWorkList, lists: WorkList) -> None:
         self.write(views.sizes, lists.sizes)
         self.write(views.items, lists.items)
-        self.write(views.first_parts, lists.first_parts)
+        self.write(views.parts, lists.parts)
         self.write(views.merges, lists.merges)
 
     def send(self, block: Tensor, queue: Queue) -> None:
@@ -157,4 +157,4 @@ class StepState:
 
 def _work_list_shapes(tiling: Tiling, queries: int, segments: int) -> list[tuple[int, ...]]:
     items = tiling.max_items(queries, segments)
-    return [(SIZE_FIELDS,), (items, ITEM_FIELDS), (queries,), (queries, MERGE_FIELDS)]
+    return [(SIZE_FIELDS,), (items, ITEM_FIELDS), (tiling.max_parts,), (queries, MERGE_FIELDS)]

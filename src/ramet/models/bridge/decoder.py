@@ -9,6 +9,7 @@ from torch import Tensor
 from ramet.api.errors import ModelError
 from ramet.kernels.attention import Attend
 from ramet.kernels.kv_cache import LayerCache
+from ramet.kernels.product import Product
 from ramet.kernels.rotary import Placement, rotate_and_store
 from ramet.models.bridge.trial import check_with_weights
 from ramet.models.bridge.weights import BridgedWeights
@@ -43,9 +44,8 @@ class BridgedDecoder(Decoder):
         def attention(_: Any, query: Tensor, key: Tensor, value: Tensor, *__: Any) -> Tensor:
             cache, rule = next(layers)
             qkv = torch.cat([part[0].transpose(0, 1) for part in (query, key, value)], dim=1)
-            rotate_and_store(
-                qkv.flatten(1).to(queries.dtype), None, None, placement, cache, queries
-            )
+            product = Product(qkv.flatten(1).to(queries.dtype))
+            rotate_and_store(product, None, None, placement, cache, queries)
             return attend(queries, cache, rule)[None]
 
         residual.copy_(self._harness(token_ids, placement.positions, attention)[0])
