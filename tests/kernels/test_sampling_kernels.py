@@ -119,9 +119,10 @@ def test_accept(triton_device):
 @each_vocabulary
 def test_apply_masks(triton_device, vocabulary):
     words = np.random.default_rng(0).integers(-(2**31), 2**31, (2, -(-vocabulary // 32)))
-    masks, logits = torch.tensor(np.column_stack([[3, 1], words])).int(), normal(4, vocabulary)
-    masks[0, 1] = 0b101
-    actual, _ = run_both(apply_masks, apply_masks_plain, triton_device, logits, masks)
+    rows, masks = torch.tensor([3, 1]).int(), torch.tensor(words).int()
+    logits = normal(4, vocabulary)
+    masks[0, 0] = 0b101
+    actual, _ = run_both(apply_masks, apply_masks_plain, triton_device, logits, rows, masks)
     assert torch.equal(actual[0], logits)
     assert logits[3, :32].isfinite().nonzero().flatten().tolist() == [0, 2]
     assert logits.isinf().any(1).tolist() == [False, True, False, True]

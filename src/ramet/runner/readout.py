@@ -114,8 +114,8 @@ class Readout:
     def _mask(self, logits: Tensor, masks: TokenMasks, first_draw: int) -> None:
         inside = slice(*masks.draws.searchsorted([first_draw, first_draw + len(logits)]))
         if inside.stop > inside.start:
-            table = np.column_stack([masks.draws[inside] - first_draw, masks.words[inside]])
-            apply_masks(logits, self._queue.upload(table.astype(np.int32)))
+            rows = (masks.draws[inside] - first_draw).astype(np.int32)
+            apply_masks(logits, self._queue.upload(rows), self._queue.upload(masks.words[inside]))
 
     def _probe(self, states: Tensor, probes: Probes) -> Collect:
         reads, places = np.unique(probes.reads, return_inverse=True)
