@@ -80,7 +80,8 @@ class PrefillQueue:
         # For each key, the sequences that wait for a row and those that have one.
         self._orders = {key: (_Order(key), _Order(key)) for key in keys}
         self._backlog, self._first_come = backlog, keys == {by_arrival}
-        self._before_backlog: Sequence | None = None  # When it leaves, the backlog's first enters.
+        # It is in no order. When it leaves, the backlog's first takes its place.
+        self._before_backlog: Sequence | None = None
         self._length = 0
         self._tickets = self._turns = 0
         self._served = 0
@@ -98,6 +99,8 @@ class PrefillQueue:
     def arrive(self, sequence: Sequence) -> None:
         if self._first_come and not sequence.request.priority:
             self._before_backlog = sequence
+            self._count(sequence)
+            return
         sequence.due = self._served + PATIENCE * max(sequence.remaining, LEAST_SERVICE)
         self.add_last(sequence)
 
@@ -107,10 +110,8 @@ class PrefillQueue:
         self.add(sequence)
 
     def add(self, sequence: Sequence) -> None:
-        sequence.ticket = self._tickets = self._tickets + 1
-        self._length += 1
+        self._count(sequence)
         self._served_as_overdue.discard(sequence)
-        self.tokens += sequence.remaining
         for orders in self._orders.values():
             orders[sequence.row >= 0].add(sequence)
 
@@ -118,12 +119,13 @@ class PrefillQueue:
         sequence.ticket = 0
         self._length -= 1
         self.tokens -= sequence.remaining
-        for orders in self._orders.values():
-            orders[sequence.row >= 0].count_removal()
         if sequence is self._before_backlog:
             self._before_backlog = None
             if following := self._backlog.take_first():
                 self.arrive(following)
+            return
+        for orders in self._orders.values():
+            orders[sequence.row >= 0].count_removal()
 
     def choose(self, *, admitting: bool, refilling: bool) -> Sequence | None:
         """The next to serve; unless `admitting`, only among those that have a row."""
@@ -146,9 +148,18 @@ class PrefillQueue:
 
     def foremost(self) -> list[Sequence]:
         """Those at the head of any order: the oldest, and the next to be served."""
-        return [s for orders in self._orders.values() for order in orders if (s := order.first())]
+        heads = [order.first() for orders in self._orders.values() for order in orders]
+        return [sequence for sequence in (*heads, self._before_backlog) if sequence]
+
+    def _count(self, sequence: Sequence) -> None:
+        sequence.ticket = self._tickets = self._tickets + 1
+        self._length += 1
+        self.tokens += sequence.remaining
 
     def _first(self, key: Key, admitting: bool) -> Sequence | None:
         waiting, begun = self._orders[key]
-        old, new = begun.first(), waiting.first() if admitting else None
-        return min(old, new, key=key) if old and new else old or new
+        first = begun.first()
+        for other in (waiting.first(), self._before_backlog) if admitting else ():
+            if other and not (first and key(first) < key(other)):
+                first = other
+        return first
