@@ -80,7 +80,8 @@ def pick(samples: list[rescoring.Sample]) -> list[rescoring.Sample]:
 def time_workloads(
     llm: LLM, shape: str, precision: str, names: list[str], seeds: list[int]
 ) -> dict[str, list]:
-    print(f"{'seconds':16} {'Ramet':>7} {'vLLM':>7} {'floor':>7} {'speed-up':>9}  each seed")
+    titles = f"{'seconds':16} {'Ramet':>7} {'vLLM':>7} {'floor':>7} {'speed-up':>9}"
+    print(f"{titles}  each seed (over its floor)")
     samples = {}
     for name in names:
         warm_up = workloads.load(name, seed=99)[:200]
@@ -89,8 +90,9 @@ def time_workloads(
         samples[name] = [sample for of_seed in runs for sample in pick(of_seed)]
         mean, peer = np.mean(times), VLLM_SECONDS[shape][precision][NAMES.index(name)]
         size = VALUE_BYTES[precision]
-        floor = np.mean([floor_seconds(shape, name, size, size, seed) for seed in seeds])
-        each = " ".join(f"{seconds:.3f}" for seconds in times)
+        floors = [floor_seconds(shape, name, size, size, seed) for seed in seeds]
+        each = " ".join(f"{t:.3f} ({t / f:.3f})" for t, f in zip(times, floors, strict=True))
+        floor = np.mean(floors)
         print(
             f"{name:16} {mean:7.2f} {peer:7.2f} {floor:7.2f} {peer / mean:8.2f}x  {each}",
             flush=True,
