@@ -12,7 +12,8 @@ from ramet.kernels.quantization import FP8, SCALE_BLOCK, Rows
 from ramet.kernels.resident_linear import SLICE_BYTES, ResidentTile
 
 SMALL_WEIGHTS = 2**23  # Reading so few takes about as long as a launch.
-MOST_SLICES = 8
+# A product that is added has few outputs, and only slices can spread it over the card.
+MOST_SLICES = {"gate": 1, "plain": 2, "add": 8}
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,10 +27,11 @@ class Tile:
     prefetch: int = 2048  # Bytes of each weight row to fetch while the kernel before still runs.
 
 
+STREAMING = BulkTile(64, 32, 512, stages=4, prefetch=2048)
 # Each with how many of it a multiprocessor runs at a time.
 LADDER = (
     (BulkTile(64, 16, 512, stages=4, prefetch=4096), 1),
-    (BulkTile(64, 32, 256, stages=8, prefetch=2048), 1),
+    (STREAMING, 1),
     (BulkTile(64, 64, 256, stages=6), 1),
     (BulkTile(128, 64, 128, stages=8), 1),
     (BulkTile(128, 64, 128, stages=4), 2),
@@ -37,7 +39,6 @@ LADDER = (
 )
 LARGE = BulkTile(128, 256, 128, stages=3, warps=8, prefetch=0, persistent=True)
 FEW_ROWS = BulkTile(16, 64, 256, stages=4, prefetch=4096)
-STREAMING = BulkTile(64, 32, 512, stages=4, prefetch=2048)
 NARROW = Tile(16, 8, 256, lanes=4, stages=4, prefetch=4096)
 
 
@@ -69,12 +70,11 @@ def choose_tile(x: Rows, weight: Rows, dtype: torch.dtype, *, gate: bool) -> Til
 def choose_resident_tile(
     x: Rows, weight: Rows, dtype: torch.dtype, use: Literal["plain", "gate", "add"]
 ) -> ResidentTile | None:
-    """A product that is added has few outputs, and only slices can spread it over the card."""
     if not _takes_bulk_tiles(x, weight, dtype) or weight.values.numel() > SMALL_WEIGHTS:
         return None
     rows, row_bytes = len(x.values), x.values.shape[1] * x.values.itemsize
     most_rows = 64 if use == "gate" or weight.scales is None else 128
-    if rows > most_rows or row_bytes > SLICE_BYTES * (MOST_SLICES if use == "add" else 1):
+    if rows > most_rows or row_bytes > SLICE_BYTES * MOST_SLICES[use]:
         return None
     return ResidentTile(16 if rows <= 16 else 32 if rows <= 32 else 64)
 
@@ -117,19 +117,20 @@ def _sixteen_bit_tile(
 ) -> Tile | BulkTile | None:
     if outputs <= 2048 and rows <= 32 and not gate:
         return NARROW if rows <= 16 else Tile(16, 16, 128, lanes=4, stages=5, prefetch=8192)
+    tile = _bulk_tile(rows, outputs, multiprocessors)
     if inputs * outputs <= SMALL_WEIGHTS:
         if rows <= 16:
             return FEW_ROWS
         if rows <= 32 and not gate:
             return replace(FEW_ROWS, rows=32)
-        return _bulk_tile(rows, outputs, multiprocessors) if gate or rows <= 256 else None
+        return tile if gate or rows <= 256 or tile.rows == 64 else None
     if rows <= 16:
         narrow = Tile(16, 16, 64, lanes=4, stages=5) if inputs <= 4096 else None
         return Tile(16, 64, 128, lanes=1, stages=4, prefetch=512) if gate else narrow
     if rows <= 32 and not gate:
         return BulkTile(32, 64, 256, stages=6)
-    if rows <= 64:
-        return _bulk_tile(rows, outputs, multiprocessors)
+    if rows <= 64 or (tile.rows == 64 and inputs <= 4096):
+        return tile
     return BulkTile(128, 64, 128, stages=8) if gate and rows <= 128 else None
 
 

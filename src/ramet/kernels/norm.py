@@ -32,9 +32,10 @@ def add_and_norm(x: Tensor, addend: Product | None, norm: Norm, dtype: Format) -
         return add_and_norm_plain(x, addend, norm, dtype)
     out = Rows.empty(x, x.shape[1], dtype)
     added = addend.arguments if addend else (None, None, None, 0)
+    values_a_warp = 256 if addend and addend.parts > 1 else 512  # Parts come only with few rows.
     _norm_kernel[row_grid(len(x))](
         *added, x, norm.weight, out.values, out.scales, norm.epsilon, len(x),
-        **row_launch(x.shape[1], dtype), **launch.overlap_options(x.device),
+        **row_launch(x.shape[1], dtype, values_a_warp), **launch.overlap_options(x.device),
     )  # fmt: skip
     return out
 

@@ -71,11 +71,11 @@ class Rows:
         return Rows(empty_rows(like, width, stored_as(dtype)), scales)
 
 
-def row_launch(width: int, dtype: Format) -> dict[str, int]:
+def row_launch(width: int, dtype: Format, values_a_warp: int = 512) -> dict[str, int]:
     """Launch arguments for a kernel whose programs each end with `store_row`."""
     rotation = math.gcd(width, ROTATION) if dtype == torch.int8 else 0
     block = max(triton.next_power_of_2(width), 16 * rotation)
-    warps = min(max(block // 512, 1), 16)
+    warps = min(max(block // values_a_warp, 1), 16)
     return {"WIDTH": width, "BLOCK": block, "ROTATION": rotation, "num_warps": warps}
 
 
