@@ -15,7 +15,7 @@ from contextlib import suppress
 from ramet.api.errors import EngineError, RametError
 from ramet.api.options import EngineOptions
 from ramet.front.channel import Channel
-from ramet.front.garbage import settle_for_good
+from ramet.front.garbage import hold_until_settled, settle_for_good
 from ramet.front.transport import Order, Report, Started
 
 
@@ -59,6 +59,7 @@ def _main(channel: Channel) -> None:
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     (options,) = channel.take(None)
+    hold_until_settled()
 
     from ramet.front.step_loop import run_step_loop
 

@@ -11,9 +11,15 @@ _YOUNG_COLLECTIONS = 2560
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000  # At Python's 700, every step's results would start one.
 
 
+def hold_until_settled() -> None:
+    """For a process of Ramet's own, while it loads: collections only slow the imports."""
+    gc.disable()
+
+
 def settle_for_good() -> None:
     """For a process of Ramet's own, once it has loaded: no collection walks what is there now."""
     gc.freeze()
+    gc.enable()
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
 
 

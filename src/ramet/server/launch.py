@@ -15,7 +15,7 @@ from ramet.api.errors import RametError
 from ramet.api.fairness import SERVING_DEFAULTS
 from ramet.api.options import EngineOptions
 from ramet.front.engine_process import EngineProcess
-from ramet.front.garbage import settle_for_good
+from ramet.front.garbage import hold_until_settled, settle_for_good
 from ramet.server.options import ServerOptions
 
 if TYPE_CHECKING:
@@ -44,6 +44,7 @@ def run_server(engine_options: EngineOptions, options: ServerOptions) -> None:
         _listen(options) as listener,
         closing(EngineProcess(with_serving_defaults(engine_options))) as process,
     ):
+        hold_until_settled()
         # These take seconds, which the engine's process uses to load.
         from ramet.server.backend import Backend
         from ramet.server.service import Service
