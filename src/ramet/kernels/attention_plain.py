@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ramet.kernels.attention_work import AttentionRule, AttentionWork
 from ramet.kernels.kv_cache import LayerCache
+from ramet.kernels.selection import Selection, select, selection_of
 from ramet.kernels.work_list import WHOLE
 
 MASKED = -1e30  # Finite, so that a part with nothing in view has no weight and is not NaN.
@@ -18,12 +19,12 @@ MAX_BATCHED_PAIRS = 4096  # An item with more queries times keys is worth a call
 class _Batch:
     """Items of about one size, padded to the largest."""
 
-    queries: Tensor  # [items * queries]
-    slots: Tensor  # [items * keys]
     mask: Tensor  # [items, 1, queries * group, keys]
-    real: Tensor  # [queries without padding]: indices into `queries`.
-    targets: Tensor  # [queries without padding]: rows of the output, or parts.
     whole: bool
+    queries: Selection  # [items * queries]
+    slots: Selection  # [items * keys]
+    real: Selection  # [queries without padding]: indices into `queries`.
+    targets: Selection  # [queries without padding]: rows of the output, or parts.
 
 
 class PlainAttention:
@@ -52,16 +53,18 @@ class PlainAttention:
         for batch in self._batches[window]:
             items = len(batch.mask)
             # A KV head's query heads attend as further queries, so that its keys are read once.
-            q = queries.index_select(0, batch.queries).view(items, -1, kv_heads, group, head_dim)
+            q = select(queries, batch.queries).view(items, -1, kv_heads, group, head_dim)
             entries = cache.read_plain(batch.slots, q.dtype).view(items, -1, kv_heads, 2, head_dim)
             keys, values = entries.permute(3, 0, 2, 1, 4)
             q = q.transpose(1, 2).flatten(2, 3)
             result, weights = _attend(q, keys, values, batch.mask, rule)
-            result = _by_query(result, group).index_select(0, batch.real)
+            result = select(_by_query(result, group), batch.real)
+            if batch.whole and len(result) == len(queries) and isinstance(batch.targets, slice):
+                return result
             if batch.whole:
-                out.index_copy_(0, batch.targets, result)
+                out[batch.targets] = result
             else:
-                work.part_values.index_copy_(0, batch.targets, result)
+                work.part_values[batch.targets] = result
                 work.part_weights[batch.targets] = _by_query(weights, group)[batch.real]
         if len(self._merged):
             shares = work.part_weights[self._parts].masked_fill_(self._is_padding, -torch.inf)
@@ -86,7 +89,8 @@ class PlainAttention:
         end = torch.minimum(end, positions.amax(1, keepdim=True) + 1)
         if window:
             start = torch.maximum(start, positions.amin(1, keepdim=True) + 1 - window)
-        keys = start + torch.arange(max(int((end - start).max()), 1))
+        # Backwards, because slots are given out from the highest, and a run of them needs no copy.
+        keys = start + torch.arange(max(int((end - start).max()), 1)).flip(0)
         distance = positions[:, :, None] - keys[:, None, :]
         hidden = (keys >= end)[:, None, :] | (distance < 0)
         if window:
@@ -97,9 +101,8 @@ class PlainAttention:
         real = (place < count).flatten().nonzero()[:, 0]
         whole = bool(part[0] == WHOLE)
         targets = queries if whole else part + place
-        return _Batch(
-            queries.flatten(), slots.flatten(), mask, real, targets.flatten()[real], whole
-        )
+        chosen = queries.flatten(), slots.flatten(), real, targets.flatten()[real]
+        return _Batch(mask, whole, *map(selection_of, chosen))
 
 
 def _attend(
@@ -118,4 +121,6 @@ def _attend(
 
 def _by_query(folded: Tensor, group: int) -> Tensor:
     """[items, kv_heads, queries * group, ...] to [items * queries, heads, ...]."""
-    return folded.unflatten(2, (-1, group)).transpose(1, 2).flatten(2, 3).flatten(0, 1)
+    items, kv_heads, _, *rest = folded.shape
+    unfolded = folded.view(items, kv_heads, -1, group, *rest).transpose(1, 2)
+    return unfolded.reshape(-1, kv_heads * group, *rest)

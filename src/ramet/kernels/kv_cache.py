@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ramet.kernels.quantization import FP8
+from ramet.kernels.selection import Selection, select
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,11 +15,11 @@ class LayerCache:
     entries: Tensor  # [slots, kv_heads, 2, head_dim]: a key, then a value.
     scales: Tensor | None = None  # [slots, kv_heads, 2] float32, if the entries are FP8.
 
-    def read_plain(self, slots: Tensor, dtype: torch.dtype) -> Tensor:
-        entries = self.entries.index_select(0, slots)
+    def read_plain(self, slots: Selection, dtype: torch.dtype) -> Tensor:
+        entries = select(self.entries, slots)
         if self.scales is None:
             return entries
-        return (entries.float() * self.scales.index_select(0, slots)[..., None]).to(dtype)
+        return (entries.float() * select(self.scales, slots)[..., None]).to(dtype)
 
 
 def allocate_cache(

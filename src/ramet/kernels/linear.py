@@ -4,6 +4,7 @@ Triton kernels take those that they measure faster than cuBLAS: with few rows, w
 their weights while the kernel before still runs, and where they save a pass over memory.
 """
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -118,6 +119,11 @@ def multiply(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """On a CPU, PyTorch gives float32 to MKL, which on AMD's is half as fast as oneDNN."""
     if x.is_cuda or x.dtype != torch.float32 or not torch.backends.mkldnn.is_available():
         return functional.linear(x, weight, bias)
+    if len(x) == 1 and bias is None:  # MKL streams it fastest, but shares out only a batch.
+        outputs, inputs = weight.shape
+        bands = math.gcd(outputs, 4 * torch.get_num_threads())
+        by_band = torch.bmm(weight.view(bands, -1, inputs), x.T.expand(bands, inputs, 1))
+        return by_band.view(1, outputs)
     # oneDNN compiles and keeps a kernel for each shape, so there must be few row counts.
     padding = -len(x) % (1 << max(len(x).bit_length() - 4, 0))
     padded = functional.pad(x, (0, 0, 0, padding)) if padding else x

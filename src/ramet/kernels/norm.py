@@ -1,11 +1,12 @@
 """Root-mean-square normalisation, with the residual sum before it and quantisation after."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.nn import functional
 
 from ramet.kernels import launch
 from ramet.kernels.launch import await_previous
@@ -20,10 +21,14 @@ from ramet.kernels.quantization import (
 )
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Norm:
     weight: Tensor  # [width]
     epsilon: float
+
+    @cached_property
+    def epsilon_plain(self) -> Tensor:
+        return torch.tensor(self.epsilon, dtype=torch.float32, device="cpu")
 
 
 def add_and_norm(x: Tensor, addend: Product | None, norm: Norm, dtype: Format) -> Rows:
@@ -47,7 +52,11 @@ def add_and_norm_plain(x: Tensor, addend: Product | None, norm: Norm, dtype: For
 
 
 def rms_norm_plain(x: Tensor, norm: Norm) -> Tensor:
-    return functional.rms_norm(x, norm.weight.shape, norm.weight, norm.epsilon)
+    """PyTorch's own takes a CPU more passes, and twice the calls."""
+    width = x.shape[-1]
+    length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
+    scale = torch.addcmul(norm.epsilon_plain, length, length, value=1 / width).rsqrt_()
+    return (x * scale).mul_(norm.weight).to(x.dtype)
 
 
 @triton.jit(do_not_specialize=["rows"])

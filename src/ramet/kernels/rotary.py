@@ -14,6 +14,7 @@ from ramet.kernels.launch import await_previous
 from ramet.kernels.norm import Norm, rms_norm_plain
 from ramet.kernels.product import Product, load_product
 from ramet.kernels.quantization import convert_plain, fp8_scale
+from ramet.kernels.selection import Selection, select, selection_of
 
 
 @dataclass(frozen=True)
@@ -31,10 +32,10 @@ class Placement:
         return torch.cat([cos, cos], dim=2), torch.cat([-sin, sin], dim=2)
 
     @cached_property
-    def stores_plain(self) -> tuple[Tensor | None, Tensor]:
-        """The tokens that are stored, unless all are, and their slots."""
+    def stores_plain(self) -> tuple[Selection, Selection]:
+        """The tokens that are stored, and their slots."""
         stored = (self.slots >= 0).nonzero()[:, 0]
-        return None if len(stored) == len(self.slots) else stored, self.slots[stored].long()
+        return selection_of(stored), selection_of(self.slots[stored])
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,7 +101,7 @@ def rotate_and_store_plain(
     if steady:
         keys = keys - steady.bias * (torch.arange(head_dim) % (head_dim // 2) >= steady.first)
     pairs = torch.stack([keys, values], dim=2)
-    entries = convert_plain(pairs if stored is None else pairs[stored], cache.entries.dtype)
+    entries = convert_plain(select(pairs, stored), cache.entries.dtype)
     cache.entries[slots] = entries.values.to(cache.entries.dtype)
     if cache.scales is not None and entries.scales is not None:
         cache.scales[slots] = entries.scales
