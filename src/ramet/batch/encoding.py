@@ -8,9 +8,9 @@ from ramet.batch.config import ProcessorConfig
 from ramet.batch.template import Template
 from ramet.batch.work import Ask, Work, for_each
 from ramet.front.checks import check_text_lengths
+from ramet.front.vocabulary import load_tokenizer
 from ramet.models.checkpoint import locate
 from ramet.models.spec import read_spec
-from ramet.protocol.vocabulary import load_tokenizer
 from ramet.text.chat import has_chat_template, render_chat
 from ramet.text.escaping import MARKER
 from ramet.text.tokenizer import check_unicode

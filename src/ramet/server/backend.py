@@ -7,8 +7,8 @@ from ramet.api.chat import ChatOptions
 from ramet.api.errors import InvalidInputError
 from ramet.async_llm import AsyncLLM, ProcessLLM
 from ramet.front.engine_process import EngineProcess
+from ramet.front.vocabulary import load_tokenizer, spell_every_token
 from ramet.protocol.served import ServedModel
-from ramet.protocol.vocabulary import load_tokenizer, spell_every_token
 from ramet.rerank.reranker import Reranker
 from ramet.server.options import ServerOptions
 from ramet.text.chat import render_chat

@@ -37,7 +37,7 @@ class ChildEngine:
         # Imported late, so that parent and child import torch at the same time.
         from ramet.async_llm import ProcessLLM
         from ramet.batch.engines.answerer import Answerer
-        from ramet.protocol.vocabulary import load_tokenizer, spell_every_token
+        from ramet.front.vocabulary import load_tokenizer, spell_every_token
 
         spell_every_token(tokenizer := load_tokenizer(self._config))
         self._llm = ProcessLLM(self._process)
