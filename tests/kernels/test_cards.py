@@ -28,7 +28,9 @@ SCRIPT = Path(__file__).with_name("compile_for_card.py")
     ids=["Ampere", "Ada", "Ada-fp8", "Hopper", "desktop-Blackwell"],
 )
 def test_kernels_compile_and_fit_in_shared_memory(tmp_path, name, capability, options, kibibytes):
-    save_tiny_model(name, tmp_path, head_dim=128, hidden_size=1024, num_hidden_layers=2)
+    mlp = 17_408 if options.get("quantization") == "int8" else 96  # Its rows are rotated whole.
+    sizes = {"head_dim": 128, "hidden_size": 1024, "intermediate_size": mlp}
+    save_tiny_model(name, tmp_path, num_hidden_layers=2, **sizes)
     printed = subprocess.run(
         [sys.executable, SCRIPT, tmp_path, str(capability), json.dumps(options)],
         env=os.environ | {"TRITON_INTERPRET": "0"},

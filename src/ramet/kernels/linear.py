@@ -33,9 +33,8 @@ class Linear:
     bias: Tensor | None  # [outputs]
     dtype: torch.dtype  # Of the result.
     input_format: Format | None = None  # Default: the weight's dtype.
-    one: Tensor | None = (
-        None  # A float32 1 on the device, without which no scale is left for later.
-    )
+    # A float32 1 on the GPU, if both sides are FP8. cuBLAS takes it in place of their scales.
+    one: Tensor | None = None
 
     @property
     def takes(self) -> Format:

@@ -76,7 +76,10 @@ def row_launch(width: int, dtype: Format, values_a_warp: int = 512) -> dict[str,
     rotation = math.gcd(width, ROTATION) if dtype == torch.int8 else 0
     block = max(triton.next_power_of_2(width), 16 * rotation)
     warps = min(max(block // values_a_warp, 1), 16)
-    return {"WIDTH": width, "BLOCK": block, "ROTATION": rotation, "num_warps": warps}
+    # With more stages, the rotation's product would keep several rows in shared memory.
+    return {
+        "WIDTH": width, "BLOCK": block, "ROTATION": rotation, "num_warps": warps, "num_stages": 1
+    }  # fmt: skip
 
 
 def row_grid(rows: int) -> tuple[int]:
