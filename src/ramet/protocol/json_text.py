@@ -19,4 +19,5 @@ def write_json(value: Any) -> bytes:
     try:
         return orjson.dumps(value, orjson.Fragment)
     except TypeError:  # JSON can spell half a surrogate pair and an integer of over 64 bits.
-        return json.dumps(value, default=json.loads).encode()
+        loose = json.dumps(value, default=json.loads)
+        return json.dumps(json.loads(loose, parse_constant=lambda _: None)).encode()  # No NaN.
