@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 from ramet import LLM, EngineError, InvalidInputError, ModelError
 from ramet.api.messages import Finish, Tokens
 from ramet.api.sampling import SamplingParams
+from ramet.front.alternatives import as_dicts
 from ramet.front.merging import merge_tokens
 from ramet.front.sample import Sample
 from support.models import Reference, edit_json
@@ -171,5 +172,5 @@ def test_versions_survive_merging_and_a_stop_string(llm, stop, runs):
     sample = Sample(0, SamplingParams(stop=stop), llm.intake.tokenizer)
     for tokens in merged:
         if sample.output.finish_reason is None:
-            sample.add(tokens, slice(0, 4), Finish.RUNNING)
+            sample.add(tokens, slice(0, 4), Finish.RUNNING, as_dicts)
     assert sample.output.weight_versions == runs == sample.take_delta(0).weight_versions

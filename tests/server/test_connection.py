@@ -30,7 +30,8 @@ def test_bad_headers_are_refused_before_they_end(server, sent, status):
 
 def test_a_request_that_is_never_finished_loses_its_connection(chat_folder, tmp_path):
     flags = "--body-timeout", 0.2, "--timeout-keep-alive", 1
-    head = b"POST /tokenize HTTP/1.1\r\nContent-Type: application/json\r\nContent-Length: 9\r\n"
+    head = b"POST /tokenize HTTP/1.1\r\nHost: localhost\r\n"
+    head += b"Content-Type: application/json\r\nContent-Length: 9\r\n"
     with Server(chat_folder, tmp_path / "log", *flags) as server, ExitStack() as stack:
         url, replies = urlsplit(server.wait_ready().url), []
         for sent in (b"", head, head + b"\r\n{"):
