@@ -24,8 +24,8 @@ def speed_ups() -> dict[str, dict[str, float]]:
     table = (DOCS / "benchmarks.md").read_text().split("## Offline")[1].split("\n## ")[0]
     models = {}
     for model, workload, ratio in re.findall(row, table, re.M):
-        if model.strip():
-            latest = models[model.strip()] = {}
+        if name := model.strip(" †"):
+            latest = models[name] = {}
         latest[workload] = float(ratio)
     return models
 
