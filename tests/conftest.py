@@ -8,6 +8,7 @@ if not torch.cuda.is_available():
 
 from ramet.kernels import launch
 from ramet.models.checkpoint import locate
+from support.interpreter import patch_once_a_launch
 from support.models import save_tiny_model
 
 
@@ -34,4 +35,5 @@ def triton_device(monkeypatch):
     if torch.cuda.is_available():
         return torch.device("cuda", 0)
     monkeypatch.setattr(launch, "uses_triton", lambda tensor: True)
+    patch_once_a_launch(monkeypatch)
     return torch.device("cpu")
