@@ -18,6 +18,7 @@ NOT_RUN = {
     r"pytest ": "is a test run of its own",
     r"python benchmarks/": "is a benchmark, which takes minutes or needs a GPU",
 }
+NEEDS_RAY = re.compile("import ray|--concurrency")
 
 pytestmark = pytest.mark.filterwarnings("ignore::ramet.rerank.RerankWarning")  # Random weights.
 
@@ -53,7 +54,7 @@ class Reader:
                 assert all((ROOT / word).exists() for word in words if word.endswith(".py")), line
 
     def _prepare(self, text):
-        if re.search("import ray|--concurrency", text):
+        if NEEDS_RAY.search(text):
             import ray
 
             self._fixture("cluster")
@@ -71,9 +72,12 @@ def expand(word):
     return (re.fullmatch(r"[\w.]*\*[\w.]*", word) and sorted(map(str, Path().glob(word)))) or [word]
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if any(examples(page))], ids=lambda page: page.name
-)
+def as_case(page):
+    on_ray = any(NEEDS_RAY.search(text) for _, text in examples(page))
+    return pytest.param(page, id=page.name, marks=[pytest.mark.ray_pages] if on_ray else [])
+
+
+@pytest.mark.parametrize("page", [as_case(page) for page in PAGES if any(examples(page))])
 def test_examples_run_in_order(page, workspace, request, monkeypatch, capsys):
     reader = Reader(request, monkeypatch, workspace)
     try:

@@ -7,9 +7,10 @@ def patch_once_a_launch(monkeypatch):
     patch, run, patched = interpreter._patch_lang, interpreter.InterpretedFunction.run, set()
 
     def patch_if_new(function):
-        if function.__module__ not in patched:
-            patched.add(function.__module__)
-            return patch(function)
+        if function.__module__ in patched:
+            return None
+        patched.add(function.__module__)
+        return patch(function)
 
     def run_afresh(*arguments, **options):
         patched.clear()
