@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= python$(file < .python-version)
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/installed

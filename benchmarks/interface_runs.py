@@ -142,7 +142,7 @@ def in_files(options: dict, scratch: Path):
 
     engine = batch_job.KeptEngine(ProcessorConfig(**options), None)
     from ramet.batch import fingerprint  # Only now, while the engine loads.
-    from ramet.protocol import vocabulary
+    from ramet.front import vocabulary
 
     with (
         patch("ramet.batch.engines.opening.ChildEngine", lambda *_: engine),

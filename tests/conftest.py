@@ -8,7 +8,7 @@ if not torch.cuda.is_available():
 
 from ramet.kernels import launch
 from ramet.models.checkpoint import locate
-from support.interpreter import patch_once_a_launch
+from support.interpreter import keep_comparisons_boolean, patch_once_a_launch
 from support.models import save_tiny_model
 
 
@@ -36,4 +36,5 @@ def triton_device(monkeypatch):
         return torch.device("cuda", 0)
     monkeypatch.setattr(launch, "uses_triton", lambda tensor: True)
     patch_once_a_launch(monkeypatch)
+    keep_comparisons_boolean(monkeypatch)
     return torch.device("cpu")

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,7 +27,7 @@ from ramet.front.engine_process import EngineProcess
 from ramet.front.generation import GenerationJob
 from ramet.front.handover import Part, parts_of
 from ramet.front.intake import Conversations, LabelsOrIds, Params, Priority
-from ramet.front.job import Job, Result
+from ramet.front.job import Job
 from ramet.front.process_transport import ProcessTransport
 from ramet.front.prompts import Prompt, Prompts
 from ramet.front.switchboard import Switchboard
@@ -37,8 +37,6 @@ from ramet.front.update_guard import UpdateGuard
 
 _INTAKE_THREADS = 4  # So that one long document does not hold up the short prompts behind it.
 _DRAIN_POLL_SECONDS = 0.01
-
-Built = TypeVar("Built")
 
 
 @dataclass(slots=True)
@@ -158,11 +156,11 @@ class AsyncLLM(FrontDoor):
             if stream.job is not None:
                 self._switchboard.abort(stream.job)
 
-    async def run(self, build: Callable[[], Job[Result]]) -> Result:
+    async def run[Result](self, build: Callable[[], Job[Result]]) -> Result:
         """Runs the job that `build` makes with `self.intake`. It is called in another thread."""
         return await self.finish(await self.off_loop(build))
 
-    async def finish(self, job: Job[Result]) -> Result:
+    async def finish[Result](self, job: Job[Result]) -> Result:
         """Runs a job that `off_loop` has built."""
         with self._switchboard.running(job):
             await self._switchboard.wait_for_news(job)
@@ -176,7 +174,7 @@ class AsyncLLM(FrontDoor):
                 deltas, done = await self._switchboard.next_deltas(job)
                 yield deltas
 
-    async def off_loop(self, build: Callable[[], Built]) -> Built:
+    async def off_loop[Built](self, build: Callable[[], Built]) -> Built:
         """Calls `build` in one of the threads that tokenise, so that the event loop goes on."""
         self.check_open()
         grammars = self.intake.grammars

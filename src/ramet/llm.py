@@ -25,7 +25,7 @@ from ramet.front.collector import Collector
 from ramet.front.door import FrontDoor
 from ramet.front.garbage import fewer_full_collections
 from ramet.front.intake import Conversations, LabelsOrIds, Params, Priority
-from ramet.front.job import Job, Result
+from ramet.front.job import Job
 from ramet.front.prompts import Prompts
 
 Feed = Callable[[bool], Sequence[Job[Any]] | None]
@@ -235,7 +235,7 @@ class LLM(FrontDoor):
             if engine is not None:
                 engine.close()
 
-    def _finish(self, job: Job[Result], use_tqdm: bool) -> Result:
+    def _finish[Result](self, job: Job[Result], use_tqdm: bool) -> Result:
         batches = iter([[job]])
         self.run(lambda idle: next(batches, None), use_tqdm=use_tqdm)
         return job.result()

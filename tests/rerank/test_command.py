@@ -60,7 +60,7 @@ def written(folder):
 def assert_figures(table, folder):
     qrels = list(ir_measures.read_trec_qrels(str(folder / "qrels")))
     for name, *printed in map(str.split, table):
-        measure = ir_measures.parse_measure(name)
+        measure = eval(name, dict(vars(ir_measures)))  # Each name is how Python spells it.
         runs = (ir_measures.read_trec_run(str(folder / file)) for file in ("run", "output"))
         assert printed == [f"{measure.calc_aggregate(qrels, run):.4f}" for run in runs]
 
@@ -106,6 +106,8 @@ def test_judged_only_and_warnings(rerank, chat_folder, tmp_path):
         (["--judged-only"], {"qrels": None}, "need --qrels"),
         (["--measures", "nDGC@10"], {}, "cannot compute 'nDGC@10'"),
         (["--measures", "P"], {}, "cannot compute 'P'"),
+        (["--measures", "P@"], {}, "cannot compute 'P@'"),
+        (["--measures", "P@-1"], {}, "the cutoff must be 1 or more"),
         (["--measures", "P@0"], {}, "the cutoff must be 1 or more"),
         (["--measures", "ERR@20"], {"qrels": "1 0 a 5\n"}, "cannot compute 'ERR@20'"),
         (["--template", "{query}"], {}, "must hold {document}"),

@@ -3,11 +3,11 @@
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from itertools import batched
 
 from ramet.api.errors import InvalidInputError, RametError
 from ramet.batch.columns import check_no_clash, output_row, output_schema
 from ramet.batch.config import FileOptions, ProcessorConfig, RowOptions
-from ramet.batch.files.inference import in_groups
 from ramet.batch.files.journal import Counts, Entry, Journal
 from ramet.batch.files.location import Location
 from ramet.batch.files.output import Output
@@ -77,7 +77,7 @@ class FileJob:
 
         def batches() -> Iterator[list[Work]]:
             progress(earlier)
-            yield from in_groups(self.source.works(wanted), self._config.batch_size)
+            yield from map(list, batched(self.source.works(wanted), self._config.batch_size))
 
         def report(works: list[Work]) -> None:
             journal.add([self._entry(work) for work in works])

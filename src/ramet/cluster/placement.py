@@ -4,7 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import ray
 from ray.util.placement_group import PlacementGroup
@@ -14,7 +14,6 @@ from ramet.api.errors import EngineError, InvalidInputError
 from ramet.api.options import ModelOptions
 from ramet.api.settings import Settings
 
-Options = TypeVar("Options", bound=ModelOptions)
 COLOCATED_SHARE = 0.2  # Of a GPU and of a CPU. Ray only counts it, and limits no memory.
 
 
@@ -72,7 +71,7 @@ def worker_needs(device: str, cpus: float) -> dict[str, float]:
     return {"CPU": cpus} | ({"GPU": 1.0} if on_gpus else {})
 
 
-def with_absolute_paths(options: Options) -> Options:
+def with_absolute_paths[Options: ModelOptions](options: Options) -> Options:
     """A worker's directory need not be ours."""
     changes = _absolute_folders(options, "model", "tokenizer")
     if (drafter := options.speculative_config) and (head := _absolute_folders(drafter, "model")):

@@ -3,14 +3,12 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import TypeVar
 
-Result = TypeVar("Result")
 USUAL_STACK_BYTES = 2**23
 _STARTING = threading.Lock()  # Python has one stack size for all the threads that a process starts.
 
 
-def call_on_deep_stack(function: Callable[[], Result], extra_bytes: int) -> Result:
+def call_on_deep_stack[Result](function: Callable[[], Result], extra_bytes: int) -> Result:
     """In a thread of its own, so that the stack's memory is given back afterwards."""
     outcome: Future[Result] = Future()
 

@@ -5,12 +5,10 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar
 from functools import lru_cache, partial
-from typing import TypeVar
 
 from ramet.api.structured import StructuredOutputsParams
 from ramet.engine.grammars import COMPILED_GRAMMARS, COMPILER_THREADS, find_fault, refuse_fault
 
-Built = TypeVar("Built")
 Unchecked = dict[StructuredOutputsParams, str]  # With the name that an error gives each.
 
 
@@ -32,7 +30,7 @@ class GrammarChecks:
         else:
             deferred.setdefault(wanted, name)
 
-    def deferring(self, build: Callable[[], Built]) -> tuple[Built, Unchecked]:
+    def deferring[Built](self, build: Callable[[], Built]) -> tuple[Built, Unchecked]:
         """What `build` returns, and the grammars that must have `passed` before that is used."""
         unchecked: Unchecked = {}
         token = self._deferred.set(unchecked)

@@ -1,15 +1,12 @@
 """A job is one call's requests, and its result as that comes together."""
 
 from abc import ABC, abstractmethod
-from typing import Generic, TypeVar
 
 from ramet.api.errors import EngineError, RametError
 from ramet.api.messages import EngineRequest, Finish, Scores, Tokens
 
-Result = TypeVar("Result")
 
-
-class Job(ABC, Generic[Result]):
+class Job[Result](ABC):
     """Runs once. A `Collector` numbers its requests, and calls it with their places in the list."""
 
     def __init__(self, requests: list[EngineRequest]) -> None:

@@ -5,14 +5,11 @@ query that is in several items gets a partial result from each, and these parts 
 """
 
 from dataclasses import dataclass
-from typing import TypeVar
 
 import numpy as np
 
 from ramet.api.messages import Ints
 from ramet.api.ragged import expand_runs, run_starts
-
-Count = TypeVar("Count", int, Ints)
 
 ITEM_FIELDS = 6  # First query, queries, row, start, end, first part.
 MERGE_FIELDS = 3  # Query, and where its parts begin and end in `WorkList.parts`.
@@ -174,9 +171,9 @@ def _cut(tiles: Ints, pieces: Ints, multiple: int) -> Ints:
     return items
 
 
-def _ceil_div(value: Count, divisor: "int | Count") -> Count:
+def _ceil_div[Count: (int, Ints)](value: Count, divisor: int | Count) -> Count:
     return (value + (divisor - 1)) // divisor
 
 
-def _round_up(value: Count, multiple: int) -> Count:
+def _round_up[Count: (int, Ints)](value: Count, multiple: int) -> Count:
     return _ceil_div(value, multiple) * multiple

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from pydantic import BaseModel, PositiveInt, ValidationError
@@ -39,9 +39,6 @@ class _Settings(BaseModel):
 
 class _Window(BaseModel):
     sliding_window: PositiveInt | None = None
-
-
-Fields = TypeVar("Fields", bound=BaseModel)
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,7 +96,7 @@ def _unpickle(file: Path) -> Iterator[tuple[str, Tensor]]:
     return iter(pairs)
 
 
-def _checked(kind: type[Fields], fields: dict[str, Any]) -> Fields:
+def _checked[Fields: BaseModel](kind: type[Fields], fields: dict[str, Any]) -> Fields:
     try:
         return kind.model_validate(fields)
     except ValidationError as error:

@@ -1,8 +1,8 @@
 """The bases of request bodies."""
 
 from abc import abstractmethod
-from itertools import islice
-from typing import Annotated, Any, TypeVar
+from itertools import batched
+from typing import Annotated, Any
 
 from pydantic import (
     BaseModel,
@@ -17,8 +17,7 @@ from pydantic import (
 from ramet.protocol.served import ServedModel
 
 Json = dict[str, Any]
-Item = TypeVar("Item")
-Many = Annotated[list[Item], Field(fail_fast=True)]  # However many items are bad, one error.
+type Many[Item] = Annotated[list[Item], Field(fail_fast=True)]  # However many are bad, one error.
 TokenIds = Many[StrictInt]
 
 _MOST_FIELDS = 256  # Each unknown one would be an error of its own.
@@ -26,9 +25,8 @@ _MOST_FIELDS = 256  # Each unknown one would be an error of its own.
 
 def _in_parts(given: Any, parse: ValidatorFunctionWrapHandler) -> Any:
     if isinstance(given, dict) and len(given) > _MOST_FIELDS:
-        entries = iter(given.items())
-        while part := dict(islice(entries, _MOST_FIELDS)):
-            parse(part)
+        for part in batched(given.items(), _MOST_FIELDS):
+            parse(dict(part))
     return parse(given)
 
 

@@ -1,5 +1,6 @@
 """Measures runs against judgements, with ir-measures."""
 
+import ast
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -17,16 +18,28 @@ def parse_measures(texts: Iterable[str]) -> list[Any]:
     measures = []
     for name in re.findall(r"(?:\([^)]*\)|[^\s,])+", " ".join(texts)):
         try:
-            measure = ir_measures.parse_measure(name)
-            if measure.params.get("cutoff") == 0:  # trec_eval would abort the process.
+            measure = _measure(ast.parse(name, mode="eval").body)
+            if measure.params.get("cutoff", 1) < 1:  # trec_eval would abort the process.
                 raise ValueError("the cutoff must be 1 or more")
             ir_measures.evaluator([measure], {"1": {"d": 1}})
-        except (AssertionError, KeyError, NameError, TypeError, ValueError) as error:
+        except (AssertionError, KeyError, SyntaxError, TypeError, ValueError) as error:
             raise InvalidInputError(f"ir-measures cannot compute {name!r}: {error}") from None
         measures.append(measure)
     if not measures:
         raise InvalidInputError("measures names no measure")
     return measures
+
+
+def _measure(written: ast.expr) -> Any:
+    """ir-measures' own parser needs parts of `ast` that Python 3.14 has dropped."""
+    match written:
+        case ast.Name(name) if name in ir_measures.measures.registry:
+            return ir_measures.measures.registry[name]
+        case ast.Call(inner, [], keywords):
+            return _measure(inner)(**{str(k.arg): ast.literal_eval(k.value) for k in keywords})
+        case ast.BinOp(inner, ast.MatMult(), cutoff):
+            return _measure(inner) @ ast.literal_eval(cutoff)
+    raise ValueError("it is not a known measure, written like nDCG@10 or AP(rel=2)")
 
 
 def evaluate(measures: list[Any], qrels: Qrels, run: Mapping[str, Scored]) -> Figures:

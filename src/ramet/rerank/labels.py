@@ -62,7 +62,8 @@ def weighted_log_odds(scores: LabelScores, weights: Doubles) -> Doubles:
     with np.errstate(divide="ignore"):
         in_favour, against = np.log(weights), np.log1p(-weights)
     total = np.logaddexp.reduce
-    return total(scores.logits + in_favour, axis=1) - total(scores.logits + against, axis=1)
+    odds = total(scores.logits + in_favour, axis=1) - total(scores.logits + against, axis=1)
+    return np.asarray(odds)
 
 
 def sigmoid(values: Doubles) -> Doubles:

@@ -4,7 +4,7 @@ import asyncio
 import inspect
 from collections.abc import Callable, Coroutine, Iterable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Any, cast, overload
 
 from pydantic import NonNegativeInt, PositiveInt
 
@@ -23,7 +23,6 @@ if TYPE_CHECKING:
     from ramet.async_llm import AsyncLLM
     from ramet.llm import LLM
 
-Door = TypeVar("Door", bound="LLM | AsyncLLM", covariant=True)
 OnRanked = Callable[[int, Ranking], object]
 
 
@@ -34,7 +33,7 @@ class _CallOptions(Settings):
     cache_salt: str | None
 
 
-class Reranker(Generic[Door]):
+class Reranker[Door: LLM | AsyncLLM]:
     """Orders documents by their relevance to a query. Over `AsyncLLM`, its calls are awaited.
 
     `settings` are the fields of `RerankSettings`. Calls may overlap, from threads or tasks.

@@ -6,16 +6,15 @@ the steps can therefore fill its batches from many queries at once.
 
 from collections.abc import Callable, Generator, Sequence
 from itertools import combinations, islice
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from ramet.rerank.labels import Doubles, sigmoid
 from ramet.rerank.results import Hit
 
-Outcome = TypeVar("Outcome")
 Group = tuple[int, ...]
-Steps = Generator[list[Group], list[Any], Outcome]
+type Steps[Outcome] = Generator[list[Group], list[Any], Outcome]
 Arrange = Callable[[Group], Steps[Group]]
 """Steps that return a group best first."""
 Sort = Callable[[int, int], Steps[list[Hit]]]

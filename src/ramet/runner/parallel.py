@@ -16,7 +16,7 @@ from contextlib import suppress
 from multiprocessing import connection
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, distributed
@@ -33,7 +33,6 @@ from ramet.runner.rank_worker import RankTicket
 from ramet.runner.readout import PendingResult
 from ramet.scheduler.plan import Plan, TokenMasks
 
-Result = TypeVar("Result")
 WATCH_SECONDS = 0.2
 
 
@@ -196,7 +195,7 @@ class ParallelRunner(Runner):
 
         self._together(run, (method, *arguments))
 
-    def _together(
+    def _together[Result](
         self, own_part: Callable[[], Result], command: tuple[Any, ...] | None = None
     ) -> Result:
         def run() -> Result:

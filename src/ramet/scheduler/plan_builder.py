@@ -85,7 +85,7 @@ class PlanBuilder:
         segments = Segments(rows, self._rows.scheduled[rows], plan.segments.counts)
         token_ids = self._rows.tokens[draws.rows, self._rows.scheduled[draws.rows] + draws.offsets]
         token_ids[draws.offsets == 0] = NEWEST
-        proposals = np.append(token_ids[1:], NEWEST)  # That is also the mark for none.
+        proposals = np.roll(token_ids, -1)  # The first is NEWEST, which is also the mark for none.
         return Plan(
             segments, plan.spans, plan.read_counts, segments.starts, token_ids, decodes,
             [], replace(draws, proposals=proposals), None, repeats=False, same_layout=True,

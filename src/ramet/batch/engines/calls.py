@@ -3,7 +3,6 @@
 import sys
 import uuid
 from functools import cached_property
-from typing import TypeVar
 
 from pydantic import ValidationError
 
@@ -22,8 +21,6 @@ from ramet.protocol.rerank_options import RerankOptions
 from ramet.protocol.served import ServedModel
 from ramet.protocol.wire import WorkRequest
 from ramet.rerank.reranker import Reranker
-
-Request = TypeVar("Request", bound=WorkRequest)
 
 
 class CallAnswerer:
@@ -47,7 +44,7 @@ class CallAnswerer:
         await llm.finish(reply.job)
         return reply.whole()
 
-    def _read(self, kind: type[Request], body: Row) -> Request:
+    def _read[Request: WorkRequest](self, kind: type[Request], body: Row) -> Request:
         """The job's model answers, whichever the file was written for."""
         try:
             request = kind.model_validate(body | {"model": None})

@@ -1,21 +1,13 @@
 """Finds Parquet types for columns that were read from JSONL or CSV."""
 
-from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
-from typing import TypeVar
+from collections.abc import Callable, Iterable
+from itertools import batched
 
 import pyarrow as pa
 
 from ramet.batch.work import Row
 
-Item = TypeVar("Item")
 _MISFITS = pa.ArrowException, OverflowError, UnicodeError
-
-
-def in_groups(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
-    rest = iter(items)
-    while group := list(islice(rest, size)):
-        yield group
 
 
 def common_type(first: pa.DataType, second: pa.DataType) -> pa.DataType:
@@ -29,7 +21,7 @@ def common_type(first: pa.DataType, second: pa.DataType) -> pa.DataType:
 def infer_schema(columns: list[str], read: Callable[[], Iterable[Row]]) -> pa.Schema:
     """A column that no one type fits becomes text."""
     types, widened = dict.fromkeys(columns, pa.null()), set()
-    for group in in_groups(read(), 1024):
+    for group in batched(read(), 1024):
         for name, known in types.items():
             try:
                 found = pa.array([row.get(name) for row in group]).type
@@ -39,7 +31,7 @@ def infer_schema(columns: list[str], read: Callable[[], Iterable[Row]]) -> pa.Sc
             except _MISFITS:
                 types[name] = pa.string()
     # A wider type need not hold every value: a float does not hold a 64-bit id.
-    for group in in_groups(read() if widened else (), 1024):
+    for group in batched(read() if widened else (), 1024):
         for name in widened:
             try:
                 pa.array([row.get(name) for row in group], types[name])

@@ -7,14 +7,13 @@ import json
 import math
 import re
 from collections.abc import Iterable
-from itertools import islice
+from itertools import batched, islice
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ramet.batch.config import Format
-from ramet.batch.files.inference import in_groups
 from ramet.batch.files.records import Record
 from ramet.batch.files.source import Source
 from ramet.protocol.json_text import read_json
@@ -41,7 +40,7 @@ class Writer:
             self._write_jsonl(stream, answers)
         else:
             write = self._write_parquet if self._format == "parquet" else self._write_csv
-            write(stream, in_groups(answers, self._source.rows_at_once))
+            write(stream, batched(answers, self._source.rows_at_once))
 
     def _write_jsonl(self, stream: pa.NativeFile, answers: Iterable[bytes]) -> None:
         pending = bytearray()
@@ -60,7 +59,7 @@ class Writer:
     def _json_inputs(self, record: Record) -> str:
         return record.json_text or _as_json({n: record.row.get(n) for n in self._source.columns})
 
-    def _write_csv(self, stream: pa.NativeFile, groups: Iterable[list[bytes]]) -> None:
+    def _write_csv(self, stream: pa.NativeFile, groups: Iterable[tuple[bytes, ...]]) -> None:
         assert self._added is not None
         names = self._added.names
         stream.write(_encoded(self._csv_lines([[*map(_as_cell, self._source.columns + names)]])))
@@ -82,7 +81,7 @@ class Writer:
         writer.writerows(rows)
         return text.getvalue()
 
-    def _write_parquet(self, stream: pa.NativeFile, groups: Iterable[list[bytes]]) -> None:
+    def _write_parquet(self, stream: pa.NativeFile, groups: Iterable[tuple[bytes, ...]]) -> None:
         assert self._added is not None
         schema = pa.schema([*self._inputs, *self._added])
         with pq.ParquetWriter(stream, schema) as parquet:
