@@ -173,7 +173,9 @@ class Simulation:
         tree, rows = self.scheduler.tree, self.scheduler.rows
         held = set()
         for row, sequence in rows.sequences.items():
-            held.update(rows.slots[row, : max(sequence.tip.end, rows.scheduled[row])].tolist())
+            tip = sequence.tip
+            held.update(tip.slots_from(0) if tip.end else ())
+            held.update(rows.slots[row, tip.end : rows.scheduled[row]].tolist())
         cached = [slot for node in tree._unheld for slot in node.slots.tolist()]
         free = tree._free_stack[tree.capacity - tree.free :].tolist()
         assert sorted([*held, *cached, *free]) == list(range(tree.capacity))

@@ -1,5 +1,6 @@
 """What a front door and the step loop exchange. All of it can cross a process boundary."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from enum import IntEnum
 from itertools import accumulate, pairwise
@@ -54,6 +55,14 @@ class EngineRequest:
     def prefill_length(self) -> int:
         """A prompt that is only scored needs nothing from its last token."""
         return len(self.prompt) - (self.params is None and self.label_token_ids is None)
+
+
+def distinct_params(requests: Sequence[EngineRequest]) -> tuple[list[SamplingParams], Ints]:
+    """Most requests share theirs. Returns each object once, and each request's index among them."""
+    given = [request.params for request in requests if request.params is not None]
+    distinct = dict(zip(map(id, given), given, strict=True))
+    places = dict(zip(distinct, range(len(distinct)), strict=True))
+    return [*distinct.values()], np.array([places[id(params)] for params in given], np.int64)
 
 
 _after_prompt = attrgetter(*(each.name for each in fields(EngineRequest)[2:]))

@@ -1,11 +1,10 @@
 """Carries jobs' requests to the step loop, and each step's output back to its jobs."""
 
-from collections.abc import Iterator
-from itertools import accumulate, pairwise, starmap
 from typing import Any
 
 from ramet.api.errors import EngineError, InvalidInputError, RametError
-from ramet.api.messages import Finish, Ints, StepInput, StepOutput, Tokens
+from ramet.api.messages import Finish, StepInput, StepOutput, Tokens
+from ramet.api.ragged import run_spans
 from ramet.front.job import Job
 
 _FAILURES: dict[int, str] = {
@@ -82,7 +81,7 @@ class Collector:
                 self.abort(job, error)
         if (scores := output.scores) is not None:
             owners = scores.request_ids.tolist()
-            for request_id, span in zip(owners, _spans(scores.counts), strict=True):
+            for request_id, span in zip(owners, run_spans(scores.counts), strict=True):
                 if (job := self._jobs.get(request_id)) is not None:
                     job.add_scores(request_id - job.first_id, scores, span)
         for tokens in output.tokens:
@@ -93,7 +92,7 @@ class Collector:
         running = int(Finish.RUNNING)
         for request_id, span, finish, cached in zip(
             tokens.request_ids.tolist(),
-            _spans(tokens.counts),
+            run_spans(tokens.counts),
             tokens.finishes.tolist(),
             tokens.cached_tokens.tolist(),
             strict=True,
@@ -109,7 +108,3 @@ class Collector:
                 job.unfinished -= 1
                 if finish == running:  # A stop string, which the engine cannot see.
                     self._input.aborts.append(request_id)
-
-
-def _spans(counts: Ints) -> Iterator[slice]:
-    return starmap(slice, pairwise(accumulate(counts.tolist(), initial=0)))

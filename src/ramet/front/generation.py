@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 from operator import attrgetter
 
 from ramet.api.messages import EngineRequest, Finish, Ints, Scores, Tokens
-from ramet.api.results import CompletionDelta, RequestOutput
+from ramet.api.results import CompletionDelta, CompletionOutput, RequestOutput
 from ramet.api.sampling import SamplingParams
 from ramet.front.alternatives import AlternativesReader, as_dicts
 from ramet.front.job import Job
-from ramet.front.sample import Sample
+from ramet.front.sample import Sample, whole_output
 from ramet.text.tokenizer import Tokenizer
 
 
@@ -73,22 +73,26 @@ class GenerationJob(Job[list[RequestOutput]]):
             )
 
     def add_tokens(self, index: int, tokens: Tokens, span: slice, finish: int, cached: int) -> bool:
-        sample = self._growing(index)
-        sample.add(tokens, span, finish, self.read_alternatives)
+        request = self.requests[index]
+        params = request.params
+        assert params is not None
         if self._watcher and span.stop > span.start:
             self._watcher(index)
-        if sample.output.finish_reason is None:
-            return False
-        # Samples may each compute a part of their prompt, which is then no cache hit.
-        owner, computed = self._owners[index], len(self.requests[index].prompt) - cached
-        owner.num_cached_tokens = max(owner.num_cached_tokens - computed, 0)
-        self._retire(index)
+        in_parts = self._stream or params.stop or params.logprobs or index in self._running
+        if finish and not in_parts:
+            output = whole_output(request, self._tokenizer, tokens, span, finish)
+        else:
+            sample = self._growing(index)
+            sample.add(tokens, span, finish, self.read_alternatives)
+            if sample.output.finish_reason is None:
+                return False
+            output = self._running.pop(index).output
+        self._retire(index, output, cached)
         return True
 
     def abort(self, index: int) -> None:
         self._growing(index).end(Finish.ABORT)
-        self._owners[index].num_cached_tokens = 0  # Not known.
-        self._retire(index)
+        self._retire(index, self._running.pop(index).output, cached=0)  # That is not known.
 
     def take_deltas(self) -> list[CompletionDelta]:
         """One for each sample that grew, however many steps have passed."""
@@ -114,16 +118,21 @@ class GenerationJob(Job[list[RequestOutput]]):
             self._unread[index] = sample
         return sample
 
-    def _retire(self, index: int) -> None:
+    def _retire(self, index: int, output: CompletionOutput, cached: int) -> None:
         result, request = self._owners[index], self.requests[index]
         assert request.params is not None
-        if not result.outputs:
+        if outputs := result.outputs:
+            # Samples may each compute a part of their prompt, which is then no cache hit.
+            cached = max(result.num_cached_tokens + cached - len(request.prompt), 0)
+        else:
             result.prompt_token_ids = request.prompt.tolist()
-        result.outputs.append(self._running.pop(index).output)
-        if len(result.outputs) == request.params.n:
-            if request.params.n > 1:
-                result.outputs.sort(key=attrgetter("index"))
-            self._completed.append(result)
+        result.num_cached_tokens = cached
+        outputs.append(output)
+        if len(outputs) == request.params.n:
+            if len(outputs) > 1:
+                outputs.sort(key=attrgetter("index"))
+            if self._stream:
+                self._completed.append(result)
 
     def _result(self) -> list[RequestOutput]:
         return self.results

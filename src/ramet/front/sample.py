@@ -1,6 +1,6 @@
 """One sample as it grows: ids, log-probabilities and text, which all end together."""
 
-from ramet.api.messages import Finish, Tokens
+from ramet.api.messages import EngineRequest, Finish, Tokens
 from ramet.api.results import (
     CompletionDelta,
     CompletionOutput,
@@ -20,6 +20,38 @@ _REASONS: dict[int, FinishReason] = {
     Finish.ABORT: "abort",
 }
 _STOP = Finish.STOP.value  # Looking a member up costs more than comparing it.
+
+
+def whole_output(
+    request: EngineRequest, tokenizer: Tokenizer | None, tokens: Tokens, span: slice, finish: int
+) -> CompletionOutput:
+    """What a `Sample` would end with, for one without stop strings or alternatives.
+
+    Short samples mostly arrive whole, and keeping one's state takes longer than generating it.
+    """
+    params, ids, text = request.params, tokens.token_ids[span].tolist(), ""
+    assert params is not None
+    if params.detokenize:
+        assert tokenizer is not None
+        text = tokenizer.token_bytes(params.skip_special_tokens).text(_shown(ids, finish, params))
+    return CompletionOutput(
+        request.sample_index,
+        text,
+        ids,
+        None if params.logprobs is None else tokens.logprobs[span].tolist(),
+        None,
+        _REASONS[finish],
+        _stop_token(ids, params) if finish == _STOP else None,
+        weight_versions=[VersionRun(tokens.weight_version, len(ids))] if ids else [],
+    )
+
+
+def _shown(ids: list[int], finish: int, params: SamplingParams) -> list[int]:
+    return ids[:-1] if finish == _STOP and not params.include_stop_str_in_output else ids
+
+
+def _stop_token(ids: list[int], params: SamplingParams) -> int | None:
+    return ids[-1] if ids[-1] in params.stop_token_ids else None
 
 
 class Sample:
@@ -51,8 +83,7 @@ class Sample:
         params, output = self._params, self.output
         ids = tokens.token_ids[span].tolist()
         if self._detokenizer is not None:
-            hides_last = finish == _STOP and not params.include_stop_str_in_output
-            text, used = self._detokenizer.add(ids[:-1] if hides_last else ids)
+            text, used = self._detokenizer.add(_shown(ids, finish, params))
             self._pieces.append(text)
             if (stop_string := self._detokenizer.stop_string) is not None:
                 ids, span = ids[:used], slice(span.start, span.start + used)
@@ -75,8 +106,7 @@ class Sample:
         output.finish_reason = _REASONS[finish]
         output.weight_versions = self._versions_from(0)
         if finish == _STOP and output.stop_reason is None:
-            last = output.token_ids[-1]
-            output.stop_reason = last if last in self._params.stop_token_ids else None
+            output.stop_reason = _stop_token(output.token_ids, self._params)
         if self._detokenizer is not None:
             self._pieces.append(self._detokenizer.flush())
             output.text = "".join(self._pieces)

@@ -5,7 +5,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ramet.api.messages import EngineLimits, EngineRequest, Ints
+from ramet.api.messages import EngineLimits, Ints, distinct_params
 from ramet.api.sampling import SamplingParams
 from ramet.kernels.row_state import FIELDS, GENERATED, IN_PROMPT, ROW_STATE, STOPS
 from ramet.kernels.sampling import mix
@@ -33,10 +33,38 @@ class RowSettings:
 
     def admit(self, admissions: list[Admission]) -> Ints:
         """Prepare the rows' tables, and return their states as [admissions, FIELDS] words."""
-        states = np.array([self._admit(admission) for admission in admissions], ROW_STATE)
-        if admissions:
-            seeds, indices = np.array([self._seed(a.request) for a in admissions], np.uint64).T
-            states["key"] = mix(mix(seeds, np.zeros_like(seeds)), indices)
+        if not admissions:
+            return np.empty((0, FIELDS), np.int32)
+        requests = [admission.request for admission in admissions]
+        distinct, kinds = distinct_params(requests)
+        states = np.array([*map(self._shared_state, distinct)], ROW_STATE)[kinds]
+        seeded = np.array([params.seed is not None for params in distinct])[kinds]
+        rows, lengths, newest, prompts, ids, samples = np.array([
+            [admission.row for admission in admissions],
+            [len(admission.tokens) for admission in admissions],
+            [admission.tokens.item(-1) for admission in admissions],
+            [len(request.prompt) for request in requests],
+            [request.request_id for request in requests],
+            [request.sample_index for request in requests],
+        ])  # fmt: skip
+
+        states["newest_position"], states["newest_token"] = lengths - 1, newest
+        keys = mix(states["key"], np.zeros_like(ids))
+        states["key"] = mix(keys, ids + seeded * (samples - ids))
+        context = self._limits.max_model_len
+        first_stops = np.minimum(prompts + states["first_stop_position"], context)
+        penalised, biased = states["has_marks"] > 0, states["has_biases"] > 0
+        states["first_stop_position"] = first_stops
+        states["has_marks"] |= first_stops > lengths
+        self._penalised_draws[rows] = np.where(penalised | biased, ALWAYS, first_stops - lengths)
+        sampled = states["temperature"] > 0
+        self.divisors[rows] = np.where(sampled, states["temperature"], 1)
+        cuts = (states["top_k"] > 0) | (states["top_p"] < 1) | (states["min_p"] > 0)
+        self._truncated[rows] = sampled & cuts
+        for at in states["has_marks"].nonzero()[0].tolist():
+            self._write_marks(admissions[at], distinct[kinds[at]], penalised[at])
+        for at in biased.nonzero()[0].tolist():
+            self._write_biases(admissions[at].row, distinct[kinds[at]])
         return states.view(np.int32).reshape(-1, FIELDS)
 
     def take_draw(self, rows: Ints) -> tuple[bool, bool]:
@@ -46,36 +74,16 @@ class RowSettings:
             self._penalised_draws[rows] -= 1
         return penalised, bool(self._truncated[rows].any())
 
-    def _seed(self, request: EngineRequest) -> tuple[int, int]:
-        assert request.params
-        if request.params.seed is None:
-            return self._engine_key, request.request_id
-        return request.params.seed % 2**64, request.sample_index
-
-    def _admit(self, admission: Admission) -> tuple[float, ...]:
-        row, params, length = admission.row, admission.request.params, len(admission.tokens)
-        assert params
+    def _shared_state(self, params: SamplingParams) -> tuple[float, ...]:
+        """A row's state for an empty prompt, with the seed for its key."""
+        seed = self._engine_key if params.seed is None else params.seed % 2**64
         temperature = params.temperature if params.temperature >= GREEDY_BELOW else 0.0
-        self.divisors[row] = temperature or 1.0
         top_k = params.top_k if 0 < params.top_k < self._limits.vocab_size else 0
         penalties = (params.repetition_penalty, params.frequency_penalty, params.presence_penalty)
-        has_penalties = penalties != (1, 0, 0)
-        first_stop = min(
-            len(admission.request.prompt) + params.min_tokens, self._limits.max_model_len
-        )
-        has_marks = has_penalties or first_stop > length
-        has_biases = bool(params.logit_bias or params.allowed_token_ids)
-        if has_marks:
-            self._write_marks(admission, params, has_penalties)
-        if has_biases:
-            self._write_biases(row, params)
-        self._penalised_draws[row] = ALWAYS if has_penalties or has_biases else first_stop - length
-        self._truncated[row] = temperature > 0 and (
-            top_k > 0 or params.top_p < 1 or params.min_p > 0
-        )
         return (
-            length - 1, admission.tokens[-1], 0, temperature, params.top_p, params.min_p, top_k,
-            *penalties, first_stop, has_marks, has_biases,
+            0, 0, seed, temperature, params.top_p, params.min_p, top_k, *penalties,
+            min(params.min_tokens, self._limits.max_model_len), penalties != (1, 0, 0),
+            bool(params.logit_bias or params.allowed_token_ids),
         )  # fmt: skip
 
     def _write_marks(self, admission: Admission, params: SamplingParams, counted: bool) -> None:

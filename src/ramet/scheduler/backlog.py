@@ -19,11 +19,14 @@ class Backlog:
         self.arrivals[request.request_id] = request, number, clock, constraint
         self.tokens += request.prefill_length
 
-    def take(self, request_id: int) -> Sequence:
-        """Enters it among the `sequences`."""
-        sequence = self._sequences[request_id] = new_sequence(*self.arrivals.pop(request_id))
+    def take(self, request_id: int | None = None) -> Sequence:
+        """By default the first. Enters it among the `sequences`."""
+        arrivals = self.arrivals
+        arrival = arrivals.popitem(False)[1] if request_id is None else arrivals.pop(request_id)
+        sequence = self._sequences[arrival[0].request_id] = new_sequence(*arrival)
         self.tokens -= sequence.remaining
         return sequence
 
-    def take_first(self) -> Sequence | None:
-        return self.take(next(iter(self.arrivals))) if self.arrivals else None
+    def first(self) -> Sequence | None:
+        """A likeness of it, which leaves it where it is."""
+        return new_sequence(*next(iter(self.arrivals.values()))) if self.arrivals else None

@@ -3,10 +3,10 @@
 import bisect
 import math
 from dataclasses import dataclass
-from functools import cache
+from functools import partial
 
 from ramet.api.fairness import HALF_LIVES, PrefillShare
-from ramet.scheduler.cost_model import CostModel, Work
+from ramet.scheduler.cost_model import CostModel, Work, chunk_work
 
 AUTO_START, AUTO_LOW, AUTO_HIGH = 0.4, 0.2, 0.8
 EVEN_PRESSURE = 1.1  # An auto share holds still while the two pressures are within this factor.
@@ -30,39 +30,44 @@ class StepBudget:
 
     def __init__(self, model: CostModel, decodes: Work, tokens: int, seconds: float) -> None:
         self._model = model
-        self.work = decodes
+        self._used, self._reads, self._decode_slots, self._pairs = decodes
         self.tokens = tokens
-        self._deadline = None
-        if seconds < math.inf:
-            self._seconds = cache(model.seconds)  # Each grant starts where the last one ended.
-            self._deadline = self._seconds(decodes) + seconds
+        self._deadline = model.seconds(decodes) + seconds if seconds < math.inf else None
+
+    @property
+    def work(self) -> Work:
+        return Work(self._used, self._reads, self._decode_slots, self._pairs)
 
     def grant(self, start: int, wanted: int, first_read: int, lanes_left: int) -> int:
         """Take up to `wanted` tokens from position `start`, within one lane's part."""
         count = min(wanted, -(-self.tokens // lanes_left))
         if self._deadline is not None:
-            count = self._fit_in_time(self._deadline, start, count, first_read, lanes_left)
-        self.work = self.work.with_chunk(start, count, first_read)
+            limit = self._deadline
+            if lanes_left > 1:
+                limit -= (limit - self._seconds_with(0, 0, 0)) * (1 - 1 / lanes_left)
+            if self._seconds_with(start, count, first_read) > limit:
+                count = self._fit_in_time(limit, start, count, first_read)
+        reads, pairs = chunk_work(start, count, first_read)
+        self._used += count
+        self._reads += reads
+        self._pairs += pairs
         self.tokens -= count
         return count
 
-    def _fit_in_time(
-        self, deadline: float, start: int, most: int, first_read: int, lanes_left: int
-    ) -> int:
-        spent = self._seconds(self.work)
-        limit = spent + (deadline - spent) / lanes_left
-
-        def too_long(tokens: int) -> bool:
-            work = self.work.with_chunk(start, tokens, first_read)
-            return self._seconds(work) > limit or not self._model.has_seen_the_like_of(work)
-
-        if not too_long(most):
-            return most
-        count = bisect.bisect_left(range(1, most), True, key=too_long)
-        excess = _excess_over_round_size(self.work.tokens + count)
+    def _fit_in_time(self, limit: float, start: int, too_many: int, first_read: int) -> int:
+        seconds = partial(self._seconds_with, start, first_read=first_read)
+        count = bisect.bisect(range(1, too_many), limit, key=seconds)
+        excess = _excess_over_round_size(self._used + count)
         count -= excess if 4 * excess <= count else 0
         # A first token always runs, or a share too small for one would never be used.
-        return count or int(most > 0 and not self.work.prefill_pairs and limit > spent)
+        return count or int(too_many > 0 and not self._pairs and limit > seconds(0))
+
+    def _seconds_with(self, start: int, count: int, first_read: int) -> float:
+        model, tokens = self._model, self._used + count
+        if count and tokens > model.most_predictable:
+            return math.inf
+        reads, pairs = chunk_work(start, count, first_read)
+        return model.predict(tokens, self._reads + reads, self._decode_slots, self._pairs + pairs)
 
 
 class ComputeShare:

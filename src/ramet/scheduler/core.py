@@ -23,7 +23,7 @@ from ramet.api.stats import Stats
 from ramet.kernels.work_list import Tiling
 from ramet.scheduler.backlog import Backlog
 from ramet.scheduler.compute_share import Charge, ComputeShare
-from ramet.scheduler.cost_model import Work
+from ramet.scheduler.cost_model import Work, chunk_work
 from ramet.scheduler.plan import Draws, Picked, Plan, Probes, StepResult
 from ramet.scheduler.plan_builder import PlanBuilder
 from ramet.scheduler.prefill_planner import PrefillPlanner
@@ -70,7 +70,7 @@ class Scheduler:
 
     @property
     def busy(self) -> bool:
-        return bool(self._sequences)
+        return bool(self._sequences or self._backlog.arrivals)
 
     @property
     def has_output(self) -> bool:
@@ -79,7 +79,7 @@ class Scheduler:
     def add(self, request: EngineRequest, constraint: Any = None) -> None:
         self._arrivals += 1
         self._totals.prompt_tokens += len(request.prompt)
-        if self._queue.defers(request):
+        if self._queue.first_come and not request.priority:
             self._backlog.add(request, self._arrivals, self.compute.clock, constraint)
             return
         sequence = new_sequence(request, self._arrivals, self.compute.clock, constraint)
@@ -243,7 +243,8 @@ class Scheduler:
 
         def pressure(sequence: Sequence) -> float:
             end, count = sequence.prefill_end, sequence.remaining
-            needed = self.compute.model.seconds(Work().with_chunk(end - count, count, end - 1))
+            reads, pairs = chunk_work(end - count, count, end - 1)
+            needed = self.compute.model.seconds(Work(count, reads, 0, pairs))
             return 1 + (self.compute.clock - sequence.arrived_at) / needed if needed else 1.0
 
         return max(map(pressure, self._queue.foremost()), default=0.0)

@@ -1,6 +1,6 @@
 """Predicts a step's time on the device from its size, fitted to the times measured so far."""
 
-from operator import mul
+from bisect import bisect
 from typing import NamedTuple
 
 import numpy as np
@@ -19,15 +19,16 @@ class Work(NamedTuple):
     decode_slots: int = 0  # The decodes' contexts, counting a shared span once.
     prefill_pairs: int = 0  # Of a prefill's query and a key.
 
-    def with_chunk(self, start: int, count: int, first_read: int) -> "Work":
-        tokens, reads, decode_slots, pairs = self
-        reads += count if first_read <= start else max(start + count - first_read, 0)
-        pairs += count * (2 * start + count + 1) // 2
-        return Work(tokens + count, reads, decode_slots, pairs)
-
     def features(self) -> list[int]:
         bent = [self.tokens - bend if self.tokens > bend else 0 for bend in BENDS]
         return [1, self.reads, self.decode_slots, self.prefill_pairs, *bent]
+
+
+def chunk_work(start: int, count: int, first_read: int) -> tuple[int, int]:
+    """The reads and the pairs of `count` prompt tokens from position `start`."""
+    end = start + count
+    reads = count if first_read <= start else end - first_read if end > first_read else 0
+    return reads, count * (start + end + 1) // 2
 
 
 class CostModel:
@@ -38,6 +39,7 @@ class CostModel:
         self._gram: Floats = np.zeros((size, size))
         self._moments: Floats = np.zeros(size)
         self._costs = [0.0] * size
+        self._lines = [(0.0, 0.0)] * len(BENDS)  # From each bend on: a step's cost, and a token's.
         self._unfitted = 0  # Steps observed since the last fit.
         self._most_tokens = self._most_reads = 0
 
@@ -50,13 +52,14 @@ class CostModel:
         self._most_tokens = max(self._most_tokens, work.tokens)
         self._most_reads = max(self._most_reads, work.reads)
 
-    def has_seen_the_like_of(self, work: Work) -> bool:
-        """Far beyond the steps that were measured, a prediction is only a guess."""
-        return work.tokens <= 2 * self._most_tokens + BENDS[1]
+    @property
+    def most_predictable(self) -> int:
+        """In tokens. Far beyond the steps that were measured, a prediction is only a guess."""
+        return 2 * self._most_tokens + BENDS[1]
 
     def seconds(self, work: Work) -> float:
         self.refit()
-        return self._predict(work)
+        return self.predict(*work)
 
     def seconds_with_drafts(self, decodes: Work, draft_tokens: Ints) -> Floats:
         """For each count of draft tokens. The fit may be a step old: the device waits for this."""
@@ -67,7 +70,7 @@ class CostModel:
         # Counting further ones as free makes it try them, and so learn it.
         reads = np.minimum(tokens, max(self._most_reads, decodes.reads))
         bent = np.maximum(tokens[:, None] - BENDS, 0) @ self._costs[-len(BENDS) :]
-        fixed = self._predict(Work(decode_slots=decodes.decode_slots))
+        fixed = self.predict(0, 0, decodes.decode_slots, 0)
         seconds: Floats = fixed + self._costs[1] * reads + bent
         return seconds
 
@@ -88,7 +91,11 @@ class CostModel:
                 break
             used = np.delete(used, solution.argmin())
         self._costs, self._unfitted = costs.tolist(), 0
+        bent = costs[-len(BENDS) :]
+        fixed = costs[0] - (bent * BENDS).cumsum()
+        self._lines = list(zip(fixed.tolist(), bent.cumsum().tolist(), strict=True))
 
-    def _predict(self, work: Work) -> float:
-        seconds: float = sum(map(mul, self._costs, work.features()))
-        return seconds
+    def predict(self, tokens: int, reads: int, decode_slots: int, pairs: int) -> float:
+        """By the last fit."""
+        costs, (fixed, each) = self._costs, self._lines[bisect(BENDS, tokens) - 1]
+        return fixed + each * tokens + costs[1] * reads + costs[2] * decode_slots + costs[3] * pairs

@@ -1,6 +1,7 @@
 """Gathers a step's prefill chunks and decodes, and lays them out as a plan."""
 
-from dataclasses import dataclass, replace
+from array import array
+from dataclasses import replace
 
 import numpy as np
 
@@ -8,46 +9,44 @@ from ramet.api.messages import Ints
 from ramet.api.ragged import expand_runs, run_starts
 from ramet.kernels.work_list import Segments, SharedSpans, Tiling
 from ramet.scheduler.plan import NEWEST, Admission, Draws, Plan, Probes, SlotWrites
-from ramet.scheduler.prefix_tree import Node
+from ramet.scheduler.prefix_tree import Node, as_ints
 from ramet.scheduler.rows import Rows
 from ramet.scheduler.sequence import Sequence
 from ramet.scheduler.sharing import group_by_prefix
-
-
-@dataclass(slots=True)
-class Chunk:
-    """Positions `start` to `end` of a prompt. Those before `first_stored` are cached."""
-
-    sequence: Sequence
-    start: int
-    end: int
-    first_stored: int
-    read_count: int
 
 
 class PlanBuilder:
     def __init__(self, rows: Rows, tiling: Tiling) -> None:
         self._rows = rows
         self._tiling = tiling
-        self.chunks: list[Chunk] = []
+        self.chunks: list[Sequence] = []  # The owner of each.
+        self._chunk_table: list[int] = []  # Each one's row, start, count, reads and first stored.
+        self._token_ids, self._slots = array("i"), array("i")
         self._slot_runs: list[int] = []  # Each run's row, start and count.
-        self._slots: list[Ints] = []
         self._chunk_ending_at: dict[Node, int] = {}
         self._completed: list[tuple[Sequence, int]] = []  # With the chunk whose last read it takes.
 
-    def add_slots(self, row: int, start: int, end: int) -> None:
-        self._slot_runs += row, start, end - start
-        self._slots.append(self._rows.slots[row, start:end])
+    def add_slots(self, sequence: Sequence) -> None:
+        """Those of its path that the device does not have yet."""
+        tip, start = sequence.tip, sequence.slots_sent
+        assert tip
+        if start < tip.end:
+            self._slot_runs += sequence.row, start, tip.end - start
+            self._slots += tip.slots_from(start)
+            sequence.slots_sent = tip.end
 
     def add_chunk(
         self, sequence: Sequence, start: int, end: int, first_read: int, first_stored: int
     ) -> None:
+        """Positions `start` to `end` of a prompt. Those before `first_stored` are cached."""
+        assert sequence.tip and sequence.path
         if end == len(sequence.tokens):
-            assert sequence.tip
-            self._chunk_ending_at[sequence.tip] = len(self.chunks)
-            self._completed.append((sequence, len(self.chunks)))
-        read_count = end - max(start, first_read) if end > first_read else 0
-        self.chunks.append(Chunk(sequence, start, end, first_stored, read_count))
+            index = self._chunk_ending_at[sequence.tip] = len(self.chunks)
+            self._completed.append((sequence, index))
+        reads = end - (start if start > first_read else first_read) if end > first_read else 0
+        self.chunks.append(sequence)
+        self._chunk_table += sequence.row, start, end - start, reads, first_stored
+        self._token_ids += sequence.path[start:end]
 
     def share_last_read(self, sequence: Sequence) -> bool:
         """Give a fully cached prompt the logits of an equal one in this step, if there is one."""
@@ -107,11 +106,9 @@ class PlanBuilder:
         )  # fmt: skip
 
     def _lay_out(self, decodes: SlotWrites) -> Plan:
-        of_chunks: list[int] = []
-        for c in self.chunks:
-            of_chunks += c.sequence.row, c.start, c.end - c.start, c.read_count, c.first_stored
+        of_chunks = np.array(self._chunk_table, np.int64).reshape(-1, 5).T
         table = np.concatenate([
-            np.array(of_chunks, np.int64).reshape(-1, 5).T,
+            of_chunks,
             [decodes.rows, decodes.starts, decodes.counts, decodes.counts, decodes.starts],
         ], axis=1)  # fmt: skip
         order, spans = self._group(table[0], table[2], np.maximum(table[1] + table[2], table[4]))
@@ -125,9 +122,9 @@ class PlanBuilder:
             owner, offset = expand_runs(decodes.counts - 1)
             drafts = self._rows.tokens[decodes.rows[owner], decodes.starts[owner] + 1 + offset]
             token_ids[first_tokens[len(self.chunks) + owner] + 1 + offset] = drafts
-        for chunk, at in zip(self.chunks, first_tokens.tolist(), strict=False):
-            tokens = chunk.sequence.tokens[chunk.start : chunk.end]
-            token_ids[at : at + len(tokens)] = tokens
+        if self.chunks:
+            owner, offset = expand_runs(of_chunks[2])
+            token_ids[first_tokens[owner] + offset] = as_ints(self._token_ids)
 
         admissions = [
             Admission(s.row, s.request, s.tokens) for s, _ in self._completed if s.request.params
@@ -152,7 +149,7 @@ class PlanBuilder:
             np.concatenate([rows, decodes.rows]),
             np.concatenate([starts, decodes.starts]),
             np.concatenate([counts, decodes.counts]),
-            np.concatenate([*self._slots, decodes.slots]),
+            np.concatenate([as_ints(self._slots), decodes.slots]),
         )
 
     def _draws(self, decodes: SlotWrites, last_reads: Ints) -> Draws:
@@ -174,27 +171,31 @@ class PlanBuilder:
         )  # fmt: skip
 
     def _probes(self, last_reads: Ints) -> Probes | None:
-        owners, reads, token_ids = [], [], []
-        for index, chunk in enumerate(self.chunks):
-            first, prompt = chunk.end - chunk.read_count, chunk.sequence.request.prompt
-            if chunk.read_count and first + 1 < len(prompt):
-                scored = prompt[first + 1 : chunk.end + 1]
-                owners.append(chunk.sequence)
-                reads.append(np.arange(len(scored)) + (last_reads[index] + 1 - chunk.read_count))
-                token_ids.append(scored)
+        owners, first_reads, token_ids = [], [], []
+        for index, sequence in enumerate(self.chunks):
+            if sequence.request.score_from:
+                _, start, count, read_count, _ = self._chunk_table[5 * index : 5 * index + 5]
+                end = start + count
+                if len(scored := sequence.request.prompt[end + 1 - read_count : end + 1]):
+                    owners.append(sequence)
+                    first_reads.append(last_reads[index] + 1 - read_count)
+                    token_ids.append(scored)
+        scoring_prompts = len(owners)
         for sequence, index in self._completed:
             if (labels := sequence.request.label_token_ids) is not None:
                 owners.append(sequence)
-                reads.append(last_reads[index : index + 1].repeat(len(labels)))
+                first_reads.append(last_reads[index])
                 token_ids.append(labels)
         if not owners:
             return None
         rows = np.array([sequence.row for sequence in owners])
+        counts = np.array([len(tokens) for tokens in token_ids])
+        owner, offset = expand_runs(counts)
         return Probes(
             rows,
             self._rows.admission[rows],
-            np.array([len(tokens) for tokens in token_ids]),
-            np.concatenate(reads),
+            counts,
+            np.array(first_reads)[owner] + offset * (owner < scoring_prompts),
             np.concatenate(token_ids),
             max(sequence.request.score_alternatives for sequence in owners),
         )

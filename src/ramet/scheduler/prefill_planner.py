@@ -44,6 +44,7 @@ class PrefillPlanner:
             self._serve_lanes(queue.lanes, builder, budget, refilling)
         else:
             self._serve_in_turn(builder, budget, refilling)
+        self._rows.write_occupants()
         for sequence in self._passed_over:
             queue.add(sequence)
         for sequence in sorted(self._unfinished, key=lambda sequence: sequence.turn):
@@ -75,8 +76,7 @@ class PrefillPlanner:
 
     def _take_next(self, refilling: bool, for_other_lanes: int) -> Sequence | None:
         """The next in the queue that has a row and room."""
-        while sequence := self._queue.choose(admitting=self._admitting, refilling=refilling):
-            self._queue.remove(sequence)
+        while sequence := self._queue.take(self._admitting, refilling):
             self._taken.add(sequence)
             if self._make_room(sequence, for_other_lanes):
                 self.could_run = True
@@ -116,9 +116,7 @@ class PrefillPlanner:
                 return
             self._residents.extend(sequence, end)
             builder.add_chunk(sequence, start, end, first_read, cached)
-        if (known := end if end > cached else cached) > sequence.slots_sent:
-            builder.add_slots(row, sequence.slots_sent, known)
-            sequence.slots_sent = known
+        builder.add_slots(sequence)
 
         if start > sequence.reached:
             skipped = max(min(start, len(sequence.request.prompt)) - sequence.reached, 0)

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 from ramet.api.fairness import FairnessOptions
-from ramet.api.messages import EngineRequest
 from ramet.scheduler.backlog import Backlog
 from ramet.scheduler.sequence import Sequence
 
@@ -79,9 +78,8 @@ class PrefillQueue:
             keys.add(by_due if self.policy == "shortest-first" else by_remaining)
         # For each key, the sequences that wait for a row and those that have one.
         self._orders = {key: (_Order(key), _Order(key)) for key in keys}
-        self._backlog, self._first_come = backlog, keys == {by_arrival}
-        # It is in no order. When it leaves, the backlog's first takes its place.
-        self._before_backlog: Sequence | None = None
+        self._backlog = backlog
+        self.first_come = keys == {by_arrival}  # Then the default priority waits in the backlog.
         self._length = 0
         self._tickets = self._turns = 0
         self._served = 0
@@ -90,17 +88,9 @@ class PrefillQueue:
         self.tokens = 0
 
     def __len__(self) -> int:
-        return self._length
-
-    def defers(self, request: EngineRequest) -> bool:
-        """Whether it belongs in the backlog, which holds only the default priority."""
-        return self._before_backlog is not None and not request.priority
+        return self._length + len(self._backlog.arrivals)
 
     def arrive(self, sequence: Sequence) -> None:
-        if self._first_come and not sequence.request.priority:
-            self._before_backlog = sequence
-            self._count(sequence)
-            return
         sequence.due = self._served + PATIENCE * max(sequence.remaining, LEAST_SERVICE)
         self.add_last(sequence)
 
@@ -110,7 +100,9 @@ class PrefillQueue:
         self.add(sequence)
 
     def add(self, sequence: Sequence) -> None:
-        self._count(sequence)
+        sequence.ticket = self._tickets = self._tickets + 1
+        self._length += 1
+        self.tokens += sequence.remaining
         self._served_as_overdue.discard(sequence)
         for orders in self._orders.values():
             orders[sequence.row >= 0].add(sequence)
@@ -119,22 +111,19 @@ class PrefillQueue:
         sequence.ticket = 0
         self._length -= 1
         self.tokens -= sequence.remaining
-        if sequence is self._before_backlog:
-            self._before_backlog = None
-            if following := self._backlog.take_first():
-                self.arrive(following)
-            return
         for orders in self._orders.values():
             orders[sequence.row >= 0].count_removal()
 
-    def choose(self, *, admitting: bool, refilling: bool) -> Sequence | None:
+    def take(self, admitting: bool, refilling: bool) -> Sequence | None:
         """The next to serve; unless `admitting`, only among those that have a row."""
-        if self.policy == "shortest-first" and not self._owed_to_shortest:
-            first_due = self._first(by_due, admitting)
-            if first_due and first_due.due < self._served:
-                self._served_as_overdue.add(first_due)
-                return first_due
-        return self._first(by_remaining if refilling else self._key, admitting)
+        backlog = self._backlog
+        sequence = self._choose(admitting, refilling) if self._length else None
+        if not sequence:
+            return backlog.take() if admitting and backlog.arrivals else None
+        if admitting and (first := backlog.first()) and first.rank < sequence.rank:
+            return backlog.take()
+        self.remove(sequence)
+        return sequence
 
     def charge(self, sequence: Sequence, tokens: int) -> None:
         """Count the service that a chosen sequence got."""
@@ -149,17 +138,19 @@ class PrefillQueue:
     def foremost(self) -> list[Sequence]:
         """Those at the head of any order: the oldest, and the next to be served."""
         heads = [order.first() for orders in self._orders.values() for order in orders]
-        return [sequence for sequence in (*heads, self._before_backlog) if sequence]
+        return [sequence for sequence in (*heads, self._backlog.first()) if sequence]
 
-    def _count(self, sequence: Sequence) -> None:
-        sequence.ticket = self._tickets = self._tickets + 1
-        self._length += 1
-        self.tokens += sequence.remaining
+    def _choose(self, admitting: bool, refilling: bool) -> Sequence | None:
+        if self.policy == "shortest-first" and not self._owed_to_shortest:
+            first_due = self._first(by_due, admitting)
+            if first_due and first_due.due < self._served:
+                self._served_as_overdue.add(first_due)
+                return first_due
+        return self._first(by_remaining if refilling else self._key, admitting)
 
     def _first(self, key: Key, admitting: bool) -> Sequence | None:
         waiting, begun = self._orders[key]
         first = begun.first()
-        for other in (waiting.first(), self._before_backlog) if admitting else ():
-            if other and not (first and key(first) < key(other)):
-                first = other
+        if admitting and (other := waiting.first()) and not (first and key(first) < key(other)):
+            return other
         return first

@@ -1,11 +1,23 @@
 """The KV cache's slots, and the token-exact tree of prefixes that owns them."""
 
+from array import array
 from collections import OrderedDict
 from dataclasses import dataclass
 
 import numpy as np
 
 from ramet.api.messages import Ints
+
+type Run = array[int]  # Of int32. A short one is sliced several times as fast as NumPy's are.
+
+
+def as_run(values: Ints) -> Run:
+    return array("i", values.tobytes())
+
+
+def as_ints(run: Run) -> Ints:
+    """The run cannot grow while this view of it lives."""
+    return np.frombuffer(run, np.int32)
 
 
 @dataclass(slots=True)
@@ -22,7 +34,7 @@ class Node:
     __slots__ = ("children", "end", "holds", "namespace", "parent", "slots", "tokens")
 
     def __init__(
-        self, namespace: Namespace, parent: "Node | None", tokens: Ints, slots: Ints
+        self, namespace: Namespace, parent: "Node | None", tokens: Run, slots: Run
     ) -> None:
         self.namespace = namespace
         self.parent = parent
@@ -32,14 +44,18 @@ class Node:
         self.children: dict[int, Node] = {}
         self.holds = 0  # Sequences that end here, plus children that are held.
         if parent:
-            parent.children[tokens.item(0)] = self
+            parent.children[tokens[0]] = self
 
-    def copy_path_slots(self, start: int, table: Ints, row: int) -> None:
-        """Write the slots of positions `start` to `end`, where `start` is an ancestor's end."""
-        node = self
+    def slots_from(self, start: int) -> Run:
+        """Those of the path's positions from `start`, which is before its end."""
+        node, pieces = self, []
         while node.parent and node.end > start:
-            table[row, node.parent.end : node.end] = node.slots
+            pieces.append(node.slots[start - node.end :])
             node = node.parent
+        slots = pieces.pop()
+        while pieces:
+            slots += pieces.pop()
+        return slots
 
 
 class PrefixTree:
@@ -52,7 +68,8 @@ class PrefixTree:
     def __init__(self, capacity: int, *, sharing: bool) -> None:
         self.capacity = capacity
         self.free = capacity
-        self.cached = 0
+        self.available = capacity  # Free or cached.
+        self._least_evicted = capacity // 1024  # Evicting for each short prompt would be slow.
         self._sharing = sharing
         # Freed slots go before untouched ones, so that a CPU touches few pages.
         self._free_stack = _all_slots(capacity)
@@ -61,55 +78,56 @@ class PrefixTree:
         self._unheld: OrderedDict[Node, None] = OrderedDict()
 
     @property
-    def available(self) -> int:
-        return self.free + self.cached
+    def cached(self) -> int:
+        return self.available - self.free
 
-    def allocate(self, count: int) -> Ints:
-        """Take `count` of the available slots, evicting if need be. A view, until the next call."""
+    def allocate(self, count: int) -> Run:
+        """Take `count` of the available slots, evicting if need be."""
         if count > self.free:
-            self._evict(count - self.free)
+            self._evict(max(count - self.free, min(self._least_evicted, self.cached)))
         top = self.capacity - self.free
         self.free -= count
+        self.available -= count
         return self._free_stack[top : top + count]
 
-    def deallocate(self, slots: Ints) -> None:
+    def deallocate(self, slots: Run) -> None:
+        end = self.capacity - self.free
         self.free += len(slots)
-        top = self.capacity - self.free
-        self._free_stack[top : top + len(slots)] = slots
+        self.available += len(slots)
+        self._free_stack[self.capacity - self.free : end] = slots
 
     def hold_root(self, salt: str | None) -> Node:
         root = self._roots.get(salt)
         if root is None:
-            nothing = np.empty(0, np.int32)
+            nothing = array("i")
             root = Node(Namespace(salt, retired=not self._sharing), None, nothing, nothing)
             if self._sharing:
                 self._roots[salt] = root
         root.holds += 1
         return root
 
-    def follow(self, tip: Node, tokens: Ints, end: int) -> Node:
-        """Move down as far as the tree agrees with `tokens[:end]`, which start at the root."""
-        while tip.end < end and (child := tip.children.get(tokens.item(tip.end))):
-            agreed = _common_length(tokens[tip.end : min(child.end, end)], child.tokens)
-            if agreed < len(child.tokens):
-                child = self._split(tip, child, agreed)
+    def follow(self, tip: Node, tokens: Run) -> Node:
+        """Move down as far as the tree agrees with `tokens`, which start at the root."""
+        while tip.end < len(tokens) and (child := tip.children.get(tokens[tip.end])):
+            if (ahead := tokens[tip.end : child.end]) != child.tokens:
+                child = self._split(tip, child, _common_length(ahead, child.tokens))
             if child.holds:
                 tip.holds -= 1
             else:
                 del self._unheld[child]
-                self.cached -= len(child.slots)
+                self.available -= len(child.slots)
             child.holds += 1
             tip = child
         return tip
 
-    def grow(self, tip: Node, tokens: Ints, slots: Ints, end: int) -> Node:
-        """Add a branch up to `end` where `follow` stopped. Both arrays start at the root."""
-        if tip.parent and tip.holds == 1 and not tip.children:  # Keeps chunked paths short.
-            span = slice(tip.parent.end, end)
-            tip.tokens, tip.slots, tip.end = tokens[span].copy(), slots[span].copy(), end
+    def grow(self, tip: Node, tokens: Run, slots: Run) -> Node:
+        """Add a branch where `follow` stopped. The tree takes both runs over."""
+        if tip.holds == 1 and tip.parent and not tip.children:  # Keeps chunked paths short.
+            tip.tokens += tokens
+            tip.slots += slots
+            tip.end += len(slots)
             return tip
-        span = slice(tip.end, end)
-        child = Node(tip.namespace, tip, tokens[span].copy(), slots[span].copy())
+        child = Node(tip.namespace, tip, tokens, slots)
         child.holds = 1
         return child
 
@@ -123,10 +141,10 @@ class PrefixTree:
                 self._forget_if_unused(node)
             elif node.namespace.retired:
                 self.deallocate(node.slots)
-                del node.parent.children[node.tokens.item(0)]
+                del node.parent.children[node.tokens[0]]
             else:
                 self._unheld[node] = None
-                self.cached += len(node.slots)
+                self.available += len(node.slots)
             node = node.parent
 
     def reset(self) -> None:
@@ -140,11 +158,9 @@ class PrefixTree:
 
     def _split(self, parent: Node, node: Node, length: int) -> Node:
         """Give the first `length` tokens to a new parent, which is returned."""
-        upper = Node(
-            node.namespace, parent, node.tokens[:length].copy(), node.slots[:length].copy()
-        )
+        upper = Node(node.namespace, parent, node.tokens[:length], node.slots[:length])
         node.parent, node.tokens, node.slots = upper, node.tokens[length:], node.slots[length:]
-        upper.children[node.tokens.item(0)] = node
+        upper.children[node.tokens[0]] = node
         if node.holds:
             upper.holds = 1
         else:
@@ -152,20 +168,23 @@ class PrefixTree:
         return upper
 
     def _evict(self, count: int) -> None:
-        while count > 0:
+        self.available -= count
+        dropped = array("i")
+        while count:
             leaf = next(iter(self._unheld))
-            assert leaf.parent
-            keep = len(leaf.slots) - count
-            dropped = leaf.slots[keep:] if keep > 0 else leaf.slots
-            self.deallocate(dropped)
-            self.cached -= len(dropped)
-            count -= len(dropped)
-            if keep > 0:
-                leaf.tokens, leaf.slots = leaf.tokens[:keep], leaf.slots[:keep]
-                leaf.end -= len(dropped)
-            else:
-                del self._unheld[leaf], leaf.parent.children[leaf.tokens.item(0)]
-                self._forget_if_unused(leaf.parent)
+            parent = leaf.parent
+            assert parent
+            if count < len(leaf.slots):
+                dropped += leaf.slots[-count:]
+                del leaf.tokens[-count:], leaf.slots[-count:]
+                leaf.end -= count
+                break
+            dropped += leaf.slots
+            count -= len(leaf.slots)
+            del self._unheld[leaf], parent.children[leaf.tokens[0]]
+            if not parent.children:
+                self._forget_if_unused(parent)
+        self.deallocate(dropped)
 
     def _forget_if_unused(self, node: Node) -> None:
         unused_root = node.parent is None and not node.holds and not node.children
@@ -173,14 +192,14 @@ class PrefixTree:
             del self._roots[node.namespace.salt]
 
 
-def _common_length(ahead: Ints, branch: Ints) -> int:
+def _common_length(ahead: Run, branch: Run) -> int:
     """Their first tokens are equal, and `ahead` is no longer than `branch`."""
-    if len(ahead) == 1 or ahead.item(1) != branch.item(1):  # Unrelated prompts, most often.
+    if len(ahead) == 1 or ahead[1] != branch[1]:  # Unrelated prompts, most often.
         return 1
-    differs = ahead != branch[: len(ahead)]
+    differs = as_ints(ahead) != as_ints(branch)[: len(ahead)]
     return int(differs.argmax()) or len(ahead)
 
 
-def _all_slots(capacity: int) -> Ints:
+def _all_slots(capacity: int) -> Run:
     """Highest first: an offset that overflows then shows at once, not when the cache is full."""
-    return np.arange(capacity - 1, -1, -1, dtype=np.int32)
+    return as_run(np.arange(capacity - 1, -1, -1, dtype=np.int32))

@@ -8,7 +8,15 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from ramet.api.errors import RametError
-from ramet.api.messages import Alternatives, EngineLimits, Finish, Floats, Ints, Tokens
+from ramet.api.messages import (
+    Alternatives,
+    EngineLimits,
+    Finish,
+    Floats,
+    Ints,
+    Tokens,
+    distinct_params,
+)
 from ramet.api.ragged import expand_runs
 from ramet.scheduler.sequence import Sequence
 
@@ -24,15 +32,16 @@ def _sparse_table(shape: tuple[int, int], dtype: DTypeLike) -> NDArray[Any]:
 class Rows:
     def __init__(self, count: int, limits: EngineLimits) -> None:
         self._limits = limits
-        self._vacant = list(reversed(range(count)))
+        self.vacant = list(reversed(range(count)))
         self._admissions = 0
+        self._unwritten: list[Sequence] = []
         self.weight_version = "0"  # It changes only while no row is occupied.
         self.sequences: dict[int, Sequence] = {}  # By row.
         self.failures: dict[int, RametError] = {}  # By request, until they are reported.
 
         by_position = (count, limits.max_model_len)
         self.tokens = _sparse_table(by_position, np.int32)
-        self.slots = _sparse_table(by_position, np.int32)
+        self.slots = _sparse_table(by_position, np.int32)  # Of decodes. The tree has a prompt's.
         self.logprobs = _sparse_table(by_position, np.float32)
 
         self.admission = np.zeros(count, np.int64)  # Tells a row's tenants apart; 0 when vacant.
@@ -53,44 +62,31 @@ class Rows:
         self.stop_ids = np.full((count, 0), -1, np.int32)  # Padded with -1.
         self._stop_counts = np.zeros(count, np.int64)
 
-    @property
-    def full(self) -> bool:
-        return not self._vacant
-
     def occupy(self, sequence: Sequence) -> None:
-        """Writes only what differs from a vacant row: `vacate` resets many rows at once."""
-        row = sequence.row = self._vacant.pop()
-        request, length = sequence.request, len(sequence.tokens)
-        self.sequences[row] = sequence
-        self._admissions += 1
-        self.admission[row] = self._admissions
-        self.request_id[row] = request.request_id
-        self.length[row] = self.reported[row] = length
-        self.cached_tokens[row] = sequence.cached_tokens
-        if request.priority:
-            self.priority[row] = request.priority
-        if params := request.params:
-            self.tokens[row, :length] = sequence.tokens
-            context = self._limits.max_model_len
-            self.max_length[row] = min(
-                len(request.prompt) + (params.max_tokens or context), context
-            )
-            if sequence.constraint is not None:
-                self.constrained[row] = self.always_drafts[row] = True
-            if (horizon := params.speculation_horizon) is not None:
-                self.horizon[row], self.always_drafts[row] = horizon, horizon > 0
-            # Alternatives are too large to keep, so they leave in the step that makes them.
-            if request.stream or params.logprobs:
-                self.streaming[row], self.alternatives[row] = True, params.logprobs or 0
-            eos = () if params.ignore_eos else self._limits.eos_token_ids
-            if stop_ids := eos + params.stop_token_ids:
-                self._set_stop_ids(row, stop_ids)
+        """Its columns are those of a vacant row until `write_occupants`."""
+        sequence.row = self.vacant.pop()
+        self.sequences[sequence.row] = sequence
+        self._unwritten.append(sequence)
+
+    def write_occupants(self) -> None:
+        sequences, self._unwritten = self._unwritten, []
+        if not sequences:
+            return
+        rows = np.array([sequence.row for sequence in sequences])
+        self.admission[rows] = np.arange(len(rows)) + (self._admissions + 1)
+        self._admissions += len(rows)
+        self.request_id[rows] = [sequence.request.request_id for sequence in sequences]
+        self.priority[rows] = [sequence.request.priority for sequence in sequences]
+        self.length[rows] = self.reported[rows] = [len(sequence.tokens) for sequence in sequences]
+        self.cached_tokens[rows] = [sequence.cached_tokens for sequence in sequences]
+        if generating := [each for each in sequences if each.request.params is not None]:
+            self._write_generating(generating)
 
     def vacate(self, rows: Ints) -> None:
         vacated = rows.tolist()
         for row in vacated:
             self.sequences.pop(row).row = -1
-        self._vacant += vacated
+        self.vacant += vacated
         for column in (
             self.admission, self.priority, self.scheduled, self.alternatives, self.decoding,
             self.constrained, self.always_drafts, self.streaming, self._stop_counts,
@@ -156,9 +152,35 @@ class Rows:
             self.weight_version,
         )
 
-    def _set_stop_ids(self, row: int, given: tuple[int, ...]) -> None:
-        stop_ids = set(given)
-        if (missing := len(stop_ids) - self.stop_ids.shape[1]) > 0:
+    def _write_generating(self, sequences: list[Sequence]) -> None:
+        context, tokens = self._limits.max_model_len, self.tokens.reshape(-1).data
+        for sequence in sequences:
+            assert sequence.path
+            start = sequence.row * context
+            tokens[start : start + len(sequence.path)] = sequence.path
+        rows, requests = np.array([s.row for s in sequences]), [s.request for s in sequences]
+        distinct, kinds = distinct_params(requests)
+        most, alternatives, horizons = np.array([
+            [min(params.max_tokens or context, context) for params in distinct],
+            [params.logprobs or 0 for params in distinct],
+            [-1 if p.speculation_horizon is None else p.speculation_horizon for p in distinct],
+        ])[:, kinds]  # fmt: skip
+        self.max_length[rows] = np.minimum(most + [len(r.prompt) for r in requests], context)
+        self.horizon[rows], self.alternatives[rows] = horizons, alternatives
+        self.constrained[rows] = [sequence.constraint is not None for sequence in sequences]
+        self.always_drafts[rows] = np.where(horizons < 0, self.constrained[rows], horizons > 0)
+        # Alternatives are too large to keep, so they leave in the step that makes them.
+        self.streaming[rows] = (alternatives > 0) | [request.stream for request in requests]
+
+        eos = self._limits.eos_token_ids
+        stops = [
+            [*{*params.stop_token_ids, *(() if params.ignore_eos else eos)}] for params in distinct
+        ]
+        self._stop_counts[rows] = np.array([*map(len, stops)])[kinds]
+        width = max(map(len, stops))
+        if (missing := width - self.stop_ids.shape[1]) > 0:
             self.stop_ids = np.pad(self.stop_ids, ((0, 0), (0, missing)), constant_values=-1)
-        self.stop_ids[row, : len(stop_ids)] = [*stop_ids]
-        self._stop_counts[row] = len(stop_ids)
+        padded = np.full((len(stops), width), -1, np.int32)
+        for out, stop_ids in zip(padded, stops, strict=True):
+            out[: len(stop_ids)] = stop_ids
+        self.stop_ids[rows, :width] = padded[kinds]

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ramet.api.messages import EngineRequest, Ints
-from ramet.scheduler.prefix_tree import Node
+from ramet.scheduler.prefix_tree import Node, Run
 
 
 @dataclass(slots=True, eq=False)
@@ -16,16 +16,17 @@ class Sequence:
     next_score: int  # The first prompt token whose score is owed; the prompt's length if none.
     arrived_at: float  # On the device's clock.
     constraint: Any  # The engine's record of a structured output's progress.
+    remaining: int  # Tokens left to prefill, as far as is known.
 
     reached: int = 0  # How far any admission has got through the prompt.
     cached_tokens: int = 0
     row: int = -1
     tip: Node | None = None
+    path: Run | None = None  # The tokens that must run, while it has a row.
     slots_sent: int = 0  # How much of its row's slot table the device has.
 
     # What the policies order prefills by.
     ticket: int = 0  # Of its stay in the queue; 0 outside it.
-    remaining: int = 0  # Tokens left to prefill, as far as is known.
     turn: int = 0
     due: int = 0
 
@@ -45,6 +46,4 @@ class Sequence:
 def new_sequence(request: EngineRequest, number: int, clock: float, constraint: Any) -> Sequence:
     prompt, length = request.prompt, request.prefill_length
     rank, first_score = (request.priority, number), request.score_from or len(prompt)
-    sequence = Sequence(request, rank, prompt, length, first_score, clock, constraint)
-    sequence.remaining = length
-    return sequence
+    return Sequence(request, rank, prompt, length, first_score, clock, constraint, length)

@@ -36,6 +36,10 @@ class TokenBytes(dict[int, bytes]):
             added = backend.get_added_tokens_decoder()
             self.update((token_id, b"") for token_id, token in added.items() if token.special)
 
+    def text(self, token_ids: Sequence[int]) -> str:
+        """Of a whole sample."""
+        return b"".join(map(self.__getitem__, token_ids)).decode(errors="replace")
+
     def __missing__(self, token_id: int) -> bytes:
         self[token_id] = spelled = self._spell(self._id_to_token(token_id))
         return spelled
