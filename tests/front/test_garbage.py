@@ -2,6 +2,8 @@
 
 import asyncio
 import gc
+import subprocess
+import sys
 
 import pytest
 
@@ -56,3 +58,8 @@ def test_a_setting_made_meanwhile_stays():
     with fewer_full_collections():
         gc.set_threshold(5000, 20, 30)
     assert gc.get_threshold() == (5000, 20, 30)
+
+
+def test_a_process_that_has_settled_ends_without_a_word():
+    program = "import triton; from ramet.front.garbage import settle_for_good; settle_for_good()"
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True).stderr == b""

@@ -36,6 +36,16 @@ def test_a_request_whose_drafts_fail_gets_a_shorter_horizon_than_its_neighbour()
     assert counts[1] <= 3
 
 
+def test_drafts_that_were_not_verified_earn_trust_if_they_were_right():
+    horizons, drafts = horizons_after([(170, 1), (1, 1), (9, 9), (40, 40)]), drafts_of(1, 1)
+    drafts.tokens[1] = 7  # Each row's newest token is 0.
+    at_first, _ = horizons.choose(drafts, Work(2, 2), pause=0)
+    for _ in range(20):
+        horizons.record(drafts, horizons=np.array([0, 0]), accepted=np.array([0, 0]))
+    right, wrong = horizons.choose(drafts, Work(2, 2), pause=0)
+    assert wrong < at_first < right
+
+
 def test_a_draft_is_cut_where_its_confidence_falls():
     horizons = horizons_after([(170, 1), (1, 1), (9, 9), (40, 40)])
     counts = horizons.choose(drafts_of(3, [3, 3, 0, 0, 0, 3, 3, 3]), Work(2, 2), pause=0)

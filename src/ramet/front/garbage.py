@@ -1,5 +1,6 @@
 """Keeps Python's garbage collections out of the way of the steps."""
 
+import atexit
 import gc
 import threading
 from collections.abc import Iterator
@@ -19,6 +20,7 @@ def hold_until_settled() -> None:
 def settle_for_good() -> None:
     """For a process of Ramet's own, once it has loaded: no collection walks what is there now."""
     gc.freeze()
+    atexit.register(gc.unfreeze)  # Or Triton would print its frozen objects as leaks.
     gc.enable()
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
 

@@ -13,9 +13,10 @@ from ramet.api.sampling import SamplingParams
 from ramet.async_llm import AsyncLLM
 from ramet.cluster.ranks import RayRanks, Worker
 from ramet.front.garbage import settle_for_good
+from ramet.front.generation import GenerationJob
 from ramet.rollout.buckets import Piece, Unpacker
 from ramet.rollout.ipc import BucketHandle, open_bucket
-from ramet.rollout.packing import Packed, pack
+from ramet.rollout.packing import Packed, as_bytes, pack
 
 _FORWARDED = (
     "generate",
@@ -78,7 +79,12 @@ class EngineActor(Worker):
         return self._llm.options
 
     async def generate_packed(self, *arguments: Any, **named: Any) -> Packed:
-        return pack(await self._llm.generate(*arguments, **named))
+        def build() -> GenerationJob:
+            job = self._llm.intake.generate(*arguments, **named)
+            job.read_alternatives = as_bytes
+            return job
+
+        return pack(await self._llm.run(build))
 
     async def generate_now(self, *arguments: Any, **named: Any) -> Packed:
         """For a caller that blocks, and so could never end the wait."""

@@ -7,6 +7,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, Self, overload
 
+import numpy as np
 import ray
 import torch
 
@@ -39,8 +40,8 @@ class _Dispatched:
     positions: list[int]  # Of the prompts, through the calls in turn.
 
     def in_order(self, replies: list[Packed]) -> list[RequestOutput]:
-        results = dict(zip(self.positions, unpack([*chain.from_iterable(replies)]), strict=True))
-        return [results[position] for position in range(len(results))]
+        results = list(chain.from_iterable(map(unpack, replies)))
+        return [results[place] for place in np.argsort(self.positions).tolist()]
 
 
 class EnginePool(Sequence[Any]):

@@ -24,6 +24,9 @@ class Router:
         self, prompts: Sequence[Hashable], costs: Sequence[int]
     ) -> Iterator[dict[int, list[int]]]:
         """The positions that each engine gets. They count as its load until the block ends."""
+        if len(self._loads) == 1:
+            yield {0: list(range(len(prompts)))}
+            return
         totals: Counter[Hashable] = Counter()
         for prompt, cost in zip(prompts, costs, strict=True):
             totals[prompt] += cost

@@ -55,6 +55,12 @@ class Horizons:
         return counts
 
     def record(self, drafts: Drafts, horizons: Ints, accepted: Ints) -> None:
+        if len(cut := ((accepted == horizons) & (horizons < drafts.lengths)).nonzero()[0]):
+            # The token drawn after a horizon tests the next draft token too, at no cost.
+            rows, horizons, accepted = drafts.rows[cut], horizons.copy(), accepted.copy()
+            newest = self._rows.tokens[rows, self._rows.length[rows] - 1]
+            accepted[cut] += drafts.tokens[cut, horizons[cut]] == newest
+            horizons[cut] += 1
         # Nothing is learnt past the first rejection.
         tried = self._places < np.minimum(accepted + 1, horizons)[:, None]
         right, levels = self._places < accepted[:, None], len(PRIOR_ACCEPTANCE)
