@@ -2,7 +2,7 @@
 
     python benchmarks/start.py qwen3-0.6b
 
-After each start it sends requests of several kinds and sizes. Exits with 1 if they compile anything.
+Requests of several kinds and sizes follow each start. Exits with 1 if they compile anything.
 """
 
 import argparse

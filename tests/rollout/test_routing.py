@@ -15,3 +15,8 @@ def test_calls_in_flight_count_as_load_and_keep_their_prompts_home():
             assert third == {1: [0]}
     with router.route("c", [1]) as later:
         assert later == {0: [0]}
+
+
+def test_a_lone_engine_gets_every_prompt_and_no_empty_call():
+    with Router(1).route("aba", [1, 1, 1]) as shares, Router(1).route("", []) as none:
+        assert (shares, none) == ({0: [0, 1, 2]}, {})

@@ -125,3 +125,8 @@ def test_the_log_has_request_ids_and_no_prompts(server):
     assert (len(made_up.headers["x-request-id"]), kept.headers["x-request-id"]) == (32, "trace-17")
     server.wait_for_log("trace-17 GET /v1/models 200")
     assert secret not in server.log and server.key not in server.log
+
+
+def test_the_schema_names_its_parts_plainly(server):
+    names = server.http.get("/openapi.json").json()["components"]["schemas"]
+    assert names and not [name for name in names if name.startswith("Many")]

@@ -20,7 +20,7 @@ import torch
 from torch import Tensor, distributed
 
 from ramet.api.errors import EngineError, RametError
-from ramet.runner.rank_group import gloo_group
+from ramet.runner.rank_group import gloo_group, nccl_group
 
 _POLL_SECONDS = 0.0005
 
@@ -68,9 +68,8 @@ class TransferGroup:
             self._group = gloo_group(self.store, "group", self.rank, self.ranks, limit)
             return
         store = distributed.PrefixStore("group", self.store)
-        options = distributed.ProcessGroupNCCL.Options()
-        options._timeout = 2 * limit  # Its watchdog ends the process, so ours must come first.
-        self._group = distributed.ProcessGroupNCCL(store, self.rank, self.ranks, options)
+        # Its watchdog ends the process, so our timeout must come first.
+        self._group = nccl_group(store, self.rank, self.ranks, self.device, 2 * limit)
         self.backend = "nccl"
         self.broadcast(torch.zeros(1, device=self.device))  # NCCL connects on first use.
 

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from itertools import batched
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 from pydantic import (
     BaseModel,
@@ -17,7 +17,8 @@ from pydantic import (
 from ramet.protocol.served import ServedModel
 
 Json = dict[str, Any]
-type Many[Item] = Annotated[list[Item], Field(fail_fast=True)]  # However many are bad, one error.
+Item = TypeVar("Item")  # A `type` statement would put the alias's name into the OpenAPI schema.
+Many = Annotated[list[Item], Field(fail_fast=True)]  # However many items are bad, one error.
 TokenIds = Many[StrictInt]
 
 _MOST_FIELDS = 256  # Each unknown one would be an error of its own.

@@ -35,10 +35,12 @@ def _measure(written: ast.expr) -> Any:
     match written:
         case ast.Name(name) if name in ir_measures.measures.registry:
             return ir_measures.measures.registry[name]
-        case ast.Call(inner, [], keywords):
-            return _measure(inner)(**{str(k.arg): ast.literal_eval(k.value) for k in keywords})
-        case ast.BinOp(inner, ast.MatMult(), cutoff):
-            return _measure(inner) @ ast.literal_eval(cutoff)
+        case ast.Call(ast.Name() as name, [], keywords):
+            return _measure(name)(**{str(k.arg): ast.literal_eval(k.value) for k in keywords})
+        case ast.BinOp(
+            ast.Name() | ast.Call() as inner, ast.MatMult(), ast.Constant(int() | float())
+        ):
+            return _measure(inner) @ ast.literal_eval(written.right)
     raise ValueError("it is not a known measure, written like nDCG@10 or AP(rel=2)")
 
 

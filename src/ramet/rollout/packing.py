@@ -30,6 +30,7 @@ def as_bytes(token_ids: Ints, logprobs: Floats, likeliest: Alternatives) -> list
 
 
 def pack(results: list[RequestOutput]) -> Packed:
+    """Their alternatives must have been read `as_bytes`."""
     outputs = list(chain.from_iterable(result.outputs for result in results))
     versions = [tuple(output.weight_versions) for output in outputs]
     distinct = dict(zip(versions, versions, strict=True))

@@ -24,7 +24,7 @@ class Router:
         self, prompts: Sequence[Hashable], costs: Sequence[int]
     ) -> Iterator[dict[int, list[int]]]:
         """The positions that each engine gets. They count as its load until the block ends."""
-        if len(self._loads) == 1:
+        if len(self._loads) == 1 and prompts:
             yield {0: list(range(len(prompts)))}
             return
         totals: Counter[Hashable] = Counter()

@@ -39,6 +39,19 @@ def gloo_group(
     return gloo(named, rank, ranks, options)
 
 
+def nccl_group(
+    store: distributed.Store, rank: int, ranks: int, device: torch.device, timeout: timedelta
+) -> Any:
+    """It connects on first use."""
+    nccl: Any = distributed.ProcessGroupNCCL
+    options = nccl.Options()
+    options._timeout = timeout
+    if nccl.__name__ != "ProcessGroupNCCL2":  # The older class takes its first tensor's card.
+        return nccl(store, rank, ranks, options)
+    options.lazy_init = True
+    return nccl(store, rank, ranks, options, device)  # Or it would take the card of its rank.
+
+
 class RankGroup:
     def __init__(
         self, store: distributed.TCPStore, rank: int, ranks: int, device: torch.device
@@ -47,12 +60,8 @@ class RankGroup:
         self._host = gloo_group(store, "host", rank, ranks, TIMEOUT)
         self._devices: Any = self._host
         if device.type == "cuda":
-            self._devices = distributed.ProcessGroupNCCL(
-                distributed.PrefixStore("devices", store),
-                rank,
-                ranks,
-                distributed.ProcessGroupNCCL.Options(),
-            )
+            named = distributed.PrefixStore("devices", store)
+            self._devices = nccl_group(named, rank, ranks, device, TIMEOUT)
         self._store = store
         self.shard = Shard(rank, ranks, self._sum)
 

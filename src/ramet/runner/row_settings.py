@@ -1,5 +1,7 @@
 """Turns admitted requests' sampling parameters into their rows' state on the device."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -50,7 +52,8 @@ class RowSettings:
 
         states["newest_position"], states["newest_token"] = lengths - 1, newest
         keys = mix(states["key"], np.zeros_like(ids))
-        states["key"] = mix(keys, ids + seeded * (samples - ids))
+        indices: Any = np.where(seeded, samples, ids)
+        states["key"] = mix(keys, indices)
         context = self._limits.max_model_len
         first_stops = np.minimum(prompts + states["first_stop_position"], context)
         penalised, biased = states["has_marks"] > 0, states["has_biases"] > 0

@@ -132,7 +132,7 @@ class PlanBuilder:
         return Plan(
             Segments(rows, starts, counts), spans, read_counts, first_stored, token_ids,
             self._slot_writes(decodes), admissions,
-            self._draws(decodes, last_reads), self._probes(last_reads), repeats=False,
+            self._draws(decodes, last_reads), self._probes(of_chunks, last_reads), repeats=False,
         )  # fmt: skip
 
     def _group(self, rows: Ints, counts: Ints, lengths: Ints) -> tuple[Ints, SharedSpans]:
@@ -170,11 +170,11 @@ class PlanBuilder:
             len(drafted), int(self._rows.alternatives[rows].max(initial=0)),
         )  # fmt: skip
 
-    def _probes(self, last_reads: Ints) -> Probes | None:
+    def _probes(self, of_chunks: Ints, last_reads: Ints) -> Probes | None:
         owners, first_reads, token_ids = [], [], []
         for index, sequence in enumerate(self.chunks):
             if sequence.request.score_from:
-                _, start, count, read_count, _ = self._chunk_table[5 * index : 5 * index + 5]
+                _, start, count, read_count, _ = of_chunks[:, index].tolist()
                 end = start + count
                 if len(scored := sequence.request.prompt[end + 1 - read_count : end + 1]):
                     owners.append(sequence)

@@ -12,7 +12,7 @@ type Run = array[int]  # Of int32. A short one is sliced several times as fast a
 
 
 def as_run(values: Ints) -> Run:
-    return array("i", values.tobytes())
+    return array("i", np.asarray(values, np.int32).tobytes())
 
 
 def as_ints(run: Run) -> Ints:
