@@ -17,14 +17,20 @@ MAX_BATCHED_PAIRS = 4096  # An item with more queries times keys is worth a call
 
 @dataclass(frozen=True, slots=True)
 class _Batch:
-    """Items of about one size, padded to the largest."""
+    """Items of about one size, padded to the largest. Each query of an item has an entry."""
 
     mask: Tensor  # [items, 1, queries * group, keys]
-    whole: bool
-    queries: Selection  # [items * queries]
+    queries: Selection  # [entries]
     slots: Selection  # [items * keys]
-    real: Selection  # [queries without padding]: indices into `queries`.
-    targets: Selection  # [queries without padding]: rows of the output, or parts.
+
+
+@dataclass(frozen=True, slots=True)
+class _Layout:
+    """Entries are numbered through the batches in turn."""
+
+    batches: list[_Batch]
+    wholes: Selection  # [queries]: the entry of each that has only one.
+    parts: Tensor  # [merges, most parts]: their entries.
 
 
 class PlainAttention:
@@ -34,57 +40,66 @@ class PlainAttention:
         self._work = work
         _, items, merges = work.work_list.sizes.tolist()
         self._items = work.work_list.items[:items].long()
-        self._batches: dict[int | None, list[_Batch]] = {}
+        self._layouts: dict[int | None, _Layout] = {}
         self._merged, first, end = work.work_list.merges[:merges].long().T
         counts = end - first
         place = torch.arange(int(counts.max()) if merges else 0)
-        self._is_padding = (place >= counts[:, None])[..., None]
+        self._is_padding = (place >= counts[:, None])[..., None, None]
         self._parts = work.work_list.parts[torch.minimum(first[:, None] + place, end[:, None] - 1)]
+        self._has_merges = merges > 0
 
     def __call__(self, queries: Tensor, cache: LayerCache, rule: AttentionRule) -> Tensor:
-        _, heads, head_dim = queries.shape
-        kv_heads, work = cache.entries.shape[1], self._work
-        group, window = heads // kv_heads, rule.window
-        if window not in self._batches:
-            self._batches[window] = [
-                self._prepare(items, window, group) for items in self._group_by_size()
-            ]
-        out = torch.empty_like(queries)
-        for batch in self._batches[window]:
-            items = len(batch.mask)
-            # A KV head's query heads attend as further queries, so that its keys are read once.
-            q = select(queries, batch.queries).view(items, -1, kv_heads, group, head_dim)
+        count, heads, head_dim = queries.shape
+        kv_heads = cache.entries.shape[1]
+        group = heads // kv_heads
+        if rule.window not in self._layouts:
+            self._layouts[rule.window] = self._lay_out(count, rule.window, group)
+        layout, results, weights = self._layouts[rule.window], [], []
+        # A KV head's query heads attend as further queries, so that its keys are read once.
+        folded = queries.view(count, kv_heads, group, head_dim).transpose(1, 2).contiguous()
+        for batch in layout.batches:
+            items = batch.mask.shape[0]
+            q = select(folded, batch.queries).view(items, -1, kv_heads, head_dim).transpose(1, 2)
             entries = cache.read_plain(batch.slots, q.dtype).view(items, -1, kv_heads, 2, head_dim)
-            keys, values = entries.permute(3, 0, 2, 1, 4)
-            q = q.transpose(1, 2).flatten(2, 3)
-            result, weights = _attend(q, keys, values, batch.mask, rule)
-            result = select(_by_query(result, group), batch.real)
-            if batch.whole and len(result) == len(queries) and isinstance(batch.targets, slice):
-                return result
-            if batch.whole:
-                out[batch.targets] = result
-            else:
-                work.part_values[batch.targets] = result
-                work.part_weights[batch.targets] = _by_query(weights, group)[batch.real]
-        if len(self._merged):
-            shares = work.part_weights[self._parts].masked_fill_(self._is_padding, -torch.inf)
-            merged = (work.part_values[self._parts] * shares.softmax(1)[..., None]).sum(1)
+            keys, values = entries.permute(3, 0, 2, 1, 4).unbind()
+            result, weight = _attend(q, keys, values, batch.mask, rule)
+            results.append(result.transpose(1, 2).reshape(-1, group, kv_heads, head_dim))
+            if self._has_merges:
+                weights.append(weight.transpose(1, 2).reshape(-1, group, kv_heads))
+        by_entry = torch.cat(results) if len(results) > 1 else results[0]
+        out = select(by_entry, layout.wholes)
+        if self._has_merges:
+            shares = torch.cat(weights)[layout.parts].masked_fill_(self._is_padding, -torch.inf)
+            merged = (by_entry[layout.parts] * shares.softmax(1)[..., None]).sum(1)
             out.index_copy_(0, self._merged, merged.to(out.dtype))
-        return out
+        return out.transpose(1, 2).reshape(count, heads, head_dim)
+
+    def _lay_out(self, count: int, window: int | None, group: int) -> _Layout:
+        batches, taken = [], 0
+        wholes = torch.zeros(count, dtype=torch.long)
+        parts = torch.zeros(int(self._parts.max()) + 1 if self._has_merges else 0, dtype=torch.long)
+        for items in self._group_by_size():
+            first, counts, *_, part = items.T[..., None]
+            place = torch.arange(int(counts.max()))
+            queries, real = first + torch.minimum(place, counts - 1), place < counts
+            entries = torch.arange(taken, taken := taken + real.numel()).view(real.shape)
+            is_whole, is_part = real & (part == WHOLE), real & (part != WHOLE)
+            wholes[queries[is_whole]] = entries[is_whole]
+            parts[(part + place)[is_part]] = entries[is_part]
+            batches.append(self._prepare(items, queries, window, group))
+        return _Layout(batches, selection_of(wholes), parts[self._parts])
 
     def _group_by_size(self) -> list[Tensor]:
         groups = defaultdict(list)
-        for index, (_, count, _, start, end, part) in enumerate(self._items.tolist()):
+        for index, (_, count, _, start, end, _) in enumerate(self._items.tolist()):
             alone = index if count * (end - start) > MAX_BATCHED_PAIRS else None
             size = count.bit_length(), max(end - start, 64).bit_length()
-            groups[part == WHOLE, alone, size].append(index)
+            groups[alone, size].append(index)
         return [self._items[indices] for indices in groups.values()]
 
-    def _prepare(self, items: Tensor, window: int | None, group: int) -> _Batch:
+    def _prepare(self, items: Tensor, queries: Tensor, window: int | None, group: int) -> _Batch:
         work = self._work
-        first, count, row, start, end, part = items.T[..., None]
-        place = torch.arange(int(count.max()))
-        queries = first + torch.minimum(place, count - 1)
+        _, _, row, start, end, _ = items.T[..., None]
         positions = work.positions[queries]
         end = torch.minimum(end, positions.amax(1, keepdim=True) + 1)
         if window:
@@ -98,11 +113,7 @@ class PlainAttention:
         mask = hidden.float().mul_(MASKED).repeat_interleave(group, dim=1)[:, None]
         # Padding reads the row's first slot, which always holds real numbers.
         slots = work.slot_table[row, torch.where(keys < end, keys, 0)]
-        real = (place < count).flatten().nonzero()[:, 0]
-        whole = bool(part[0] == WHOLE)
-        targets = queries if whole else part + place
-        chosen = queries.flatten(), slots.flatten(), real, targets.flatten()[real]
-        return _Batch(mask, whole, *map(selection_of, chosen))
+        return _Batch(mask, selection_of(queries.flatten()), selection_of(slots.flatten()))
 
 
 def _attend(
@@ -117,10 +128,3 @@ def _attend(
     scores = queries.float() @ keys.float().mT * (rule.scale or queries.shape[-1] ** -0.5)
     scores = scores.div_(rule.soft_cap).tanh_().mul_(rule.soft_cap).add_(mask)
     return (scores.softmax(-1) @ values.float()).to(queries.dtype), scores.logsumexp(-1)
-
-
-def _by_query(folded: Tensor, group: int) -> Tensor:
-    """[items, kv_heads, queries * group, ...] to [items * queries, heads, ...]."""
-    items, kv_heads, _, *rest = folded.shape
-    unfolded = folded.view(items, kv_heads, -1, group, *rest).transpose(1, 2)
-    return unfolded.reshape(-1, kv_heads * group, *rest)

@@ -25,6 +25,7 @@ from ramet.kernels.resident_linear import resident_linear
 _SCALE_BLOCK = tl.constexpr(SCALE_BLOCK)
 # Up to here cuBLAS has faster FP8 tiles if it need not scale by row.
 UNSCALED_ROWS = 512
+BANDED_ROWS = {"AVX2": 64}  # With AVX-512, oneDNN's arithmetic is twice as fast as MKL's.
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,19 +119,21 @@ def multiply(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """On a CPU, PyTorch gives float32 to MKL, which on AMD's is half as fast as oneDNN."""
     if x.is_cuda or x.dtype != torch.float32 or not torch.backends.mkldnn.is_available():
         return functional.linear(x, weight, bias)
-    if len(x) == 1 and bias is None:  # MKL streams it fastest, but shares out only a batch.
+    rows = x.shape[0]
+    if bias is None and rows <= BANDED_ROWS.get(torch.backends.cpu.get_cpu_capability(), 4):
+        # With few rows MKL streams the weight fastest, but it shares out only a batch.
         outputs, inputs = weight.shape
         bands = math.gcd(outputs, 4 * torch.get_num_threads())
-        by_band = torch.bmm(weight.view(bands, -1, inputs), x.T.expand(bands, inputs, 1))
-        return by_band.view(1, outputs)
+        by_band = torch.bmm(x.expand(bands, -1, -1), weight.view(bands, -1, inputs).mT)
+        return by_band.transpose(0, 1).flatten(1)
     # oneDNN compiles and keeps a kernel for each shape, so there must be few row counts.
-    padding = -len(x) % (1 << max(len(x).bit_length() - 4, 0))
+    padding = -rows % (1 << max(rows.bit_length() - 4, 0))
     padded = functional.pad(x, (0, 0, 0, padding)) if padding else x
     product = torch.ops.mkldnn._linear_pointwise.default
-    if 8 < len(x) <= 128 and bias is None:  # It copies its right side, so let that be the smaller.
-        return product(weight, padded, None, "none", [], "").T[: len(x)].contiguous()
+    if 8 < rows <= 128 and bias is None:  # It copies its right side, so let that be the smaller.
+        return product(weight, padded, None, "none", [], "").T[:rows].contiguous()
     result = product(padded, weight, bias, "none", [], "")
-    return result[: len(x)] if padding else result
+    return result[:rows] if padding else result
 
 
 def fused_linear(
