@@ -25,7 +25,6 @@ from ramet.kernels.resident_linear import resident_linear
 _SCALE_BLOCK = tl.constexpr(SCALE_BLOCK)
 # Up to here cuBLAS has faster FP8 tiles if it need not scale by row.
 UNSCALED_ROWS = 512
-BANDED_ROWS = {"AVX2": 64}  # With AVX-512, oneDNN's arithmetic is twice as fast as MKL's.
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,16 +115,18 @@ def project_plain(x: Rows, linear: Linear) -> Tensor:
 
 
 def multiply(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """On a CPU, PyTorch gives float32 to MKL, which on AMD's is half as fast as oneDNN."""
+    """PyTorch gives float32 to MKL, which on AMD's AVX-512 is half as fast as oneDNN."""
     if x.is_cuda or x.dtype != torch.float32 or not torch.backends.mkldnn.is_available():
         return functional.linear(x, weight, bias)
-    rows = x.shape[0]
-    if bias is None and rows <= BANDED_ROWS.get(torch.backends.cpu.get_cpu_capability(), 4):
+    rows, is_avx2 = x.shape[0], torch.backends.cpu.get_cpu_capability() == "AVX2"
+    if bias is None and rows <= (64 if is_avx2 else 4):
         # With few rows MKL streams the weight fastest, but it shares out only a batch.
         outputs, inputs = weight.shape
         bands = math.gcd(outputs, 4 * torch.get_num_threads())
         by_band = torch.bmm(x.expand(bands, -1, -1), weight.view(bands, -1, inputs).mT)
         return by_band.transpose(0, 1).flatten(1)
+    if is_avx2:
+        return functional.linear(x, weight, bias)
     # oneDNN compiles and keeps a kernel for each shape, so there must be few row counts.
     padding = -rows % (1 << max(rows.bit_length() - 4, 0))
     padded = functional.pad(x, (0, 0, 0, padding)) if padding else x
