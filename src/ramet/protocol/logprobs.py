@@ -13,6 +13,10 @@ def name_by_id(token_id: int) -> str:
     return f"token_id:{token_id}"
 
 
+def fields_by_id(token_id: int) -> dict[str, Any]:
+    return {"token": name_by_id(token_id), "token_id": token_id}
+
+
 class TokenNames(dict[int, str]):
     """Names are keys in `top_logprobs`, so tokens that are not whole text must not share one."""
 
@@ -76,19 +80,16 @@ def completion_logprobs(
 
 
 def chat_logprobs(names: TokenNames, output: CompletionOutput) -> dict[str, Any] | None:
-    """The output's alternatives come from a `ListWriter`."""
     found = logprob_content(output, names.for_chat)
     return found and found | {"refusal": None}
 
 
 def logprob_content(
-    output: CompletionOutput,
-    fields: Callable[[int], dict[str, Any]],
-    listed: Callable[[Any], Any] = lambda written: written,
+    output: CompletionOutput, fields: Callable[[int], dict[str, Any]]
 ) -> dict[str, Any] | None:
-    """`fields` describes a token, and `listed` a position's alternatives."""
+    """`fields` describes a token. The output's alternatives come from a `ListWriter`."""
     if output.token_logprobs is None:
         return None
-    tops: Iterable[Any] = map(listed, output.top_logprobs) if output.top_logprobs else repeat([])
+    tops: Iterable[Any] = output.top_logprobs or repeat([])
     each = zip(output.token_ids, output.token_logprobs, tops, strict=False)
     return {"content": [{**fields(t), "logprob": own, "top_logprobs": top} for t, own, top in each]}

@@ -1,14 +1,15 @@
 """`/inference/v1/generate`: token ids in and out, as vLLM has it."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from ramet.api.results import CompletionOutput, RequestOutput, TopLogprobs
+from ramet.api.results import CompletionOutput, RequestOutput
 from ramet.api.sampling import SamplingParams
 from ramet.front.generation import GenerationJob
 from ramet.protocol.generation import WireSampling
-from ramet.protocol.logprobs import logprob_content, name_by_id
+from ramet.protocol.json_text import read_json
+from ramet.protocol.logprobs import fields_by_id, logprob_content
 from ramet.protocol.served import ServedModel
 from ramet.protocol.wire import Json, TokenIds, WorkRequest
 
@@ -50,7 +51,9 @@ class RolloutRequest(WorkRequest):
 
     def prepare(self, served: ServedModel) -> GenerationJob:
         params = self.sampling_params.params()
-        return served.intake.generate([self.token_ids], params, self.priority, self.cache_salt)
+        job = served.intake.generate([self.token_ids], params, self.priority, self.cache_salt)
+        job.read_alternatives = served.rollout_alternatives
+        return job
 
     def answer(self, result: RequestOutput, request_id: str) -> Json:
         return {
@@ -68,19 +71,11 @@ def token_fields(output: CompletionOutput) -> Json:
 def _choice(output: CompletionOutput) -> Json:
     return {
         "index": output.index,
-        "logprobs": logprob_content(output, _fields, _listed),
+        "logprobs": logprob_content(output, fields_by_id),
         "finish_reason": output.finish_reason,
         "stop_reason": output.stop_reason,
         **token_fields(output),
     }
-
-
-def _fields(token_id: int) -> Json:
-    return {"token": name_by_id(token_id), "token_id": token_id}
-
-
-def _listed(likeliest: TopLogprobs) -> list[Json]:
-    return [{**_fields(token_id), "logprob": logprob} for token_id, logprob in likeliest.items()]
 
 
 def _prompt_logprobs(result: RequestOutput) -> list[Json | None] | None:
@@ -88,8 +83,10 @@ def _prompt_logprobs(result: RequestOutput) -> list[Json | None] | None:
     if result.prompt_logprobs is None:
         return None
     positions: list[Json | None] = [None]
+    written: Any = result.prompt_top_logprobs
     for at, token_id in enumerate(result.prompt_token_ids[1:], start=1):
-        likeliest = result.prompt_top_logprobs[at] if result.prompt_top_logprobs else None
-        found = {**(likeliest or {}), token_id: result.prompt_logprobs[at]}
+        likeliest = read_json(written[at]) if written else ()
+        found = {each["token_id"]: each["logprob"] for each in likeliest}
+        found[token_id] = result.prompt_logprobs[at]
         positions.append({str(token): {"logprob": logprob} for token, logprob in found.items()})
     return positions

@@ -8,7 +8,7 @@ from ramet.front.model_defaults import read_model_defaults
 from ramet.protocol.alternatives import ListWriter, MapWriter
 from ramet.protocol.errors import ApiError
 from ramet.protocol.limits import RequestLimits
-from ramet.protocol.logprobs import TokenNames, name_by_id
+from ramet.protocol.logprobs import TokenNames, fields_by_id, name_by_id
 
 
 class ServedModel:
@@ -42,6 +42,10 @@ class ServedModel:
     @cached_property
     def chat_alternatives(self) -> ListWriter:
         return ListWriter(self.intake.limits.vocab_size, self.token_names.for_chat)
+
+    @cached_property
+    def rollout_alternatives(self) -> ListWriter:
+        return ListWriter(self.intake.limits.vocab_size, fields_by_id)
 
     def check_name(self, name: str | None) -> None:
         if name and name not in self.names:
