@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from ramet.kernels.linear import multiply
+from ramet.kernels.cpu_linear import PackedMatrix, multiply
+from support.kernels import needs_fbgemm
 
 
 @pytest.mark.parametrize("capability", ["AVX2", "AVX512"])
@@ -17,3 +18,31 @@ def test_every_form_gives_the_product(monkeypatch, capability, outputs):
             product = multiply(x, weight, bias)
             assert product.is_contiguous()
             torch.testing.assert_close(product, exact.float(), atol=1e-4, rtol=1e-4)
+
+
+@needs_fbgemm
+@pytest.mark.parametrize("spread", [1e-12, 0.02, 1e7])  # Float16 alone holds only the second.
+@pytest.mark.parametrize("shape", [(48, 40), (7, 1030), (1, 3)])
+def test_a_packed_matrix_loses_nothing(shape, spread):
+    generator = torch.Generator().manual_seed(0)
+    weight = (spread * torch.randn(shape, generator=generator)).bfloat16().float()
+    packed = PackedMatrix(weight.clone())
+    assert packed.pack()
+    packed.matrix.zero_()
+    assert torch.equal(packed.multiply(torch.eye(shape[1])), weight.T)
+    for rows in (0, 1, 131):
+        x = torch.randn(rows, shape[1], generator=generator)
+        bias = spread * torch.randn(shape[0], generator=generator)
+        exact = x.double() @ weight.double().T + bias
+        torch.testing.assert_close(
+            packed.multiply(x, bias), exact.float(), atol=1e-4 * spread, rtol=1e-5
+        )
+    packed.unpack()
+    assert torch.equal(packed.matrix, weight)
+
+
+@pytest.mark.parametrize("misfit", [1 + 2**-12, 2**-20 + 2**-36, torch.nan, torch.inf])
+def test_one_value_that_would_change_keeps_a_matrix_unpacked(misfit):
+    weight = torch.ones(300, 500)
+    weight[-1, -1] = misfit
+    assert not PackedMatrix(weight).pack()

@@ -53,3 +53,8 @@ def row_states(rows, **fields):
     for name, values in ({"temperature": 1, "top_p": 1, "repetition_penalty": 1} | fields).items():
         states[name] = values
     return torch.from_numpy(states.view(np.int32).reshape(rows, FIELDS))
+
+
+needs_fbgemm = pytest.mark.skipif(
+    "fbgemm" not in torch.backends.quantized.supported_engines, reason="needs an x86 processor"
+)

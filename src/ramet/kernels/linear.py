@@ -4,18 +4,17 @@ Triton kernels take those that they measure faster than cuBLAS: with few rows, w
 their weights while the kernel before still runs, and where they save a pass over memory.
 """
 
-import math
 from dataclasses import dataclass
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.nn import functional
 
 from ramet.kernels import launch
 from ramet.kernels.activation import gated, swiglu
 from ramet.kernels.bulk_linear import BulkTile, bulk_linear
+from ramet.kernels.cpu_linear import PackedMatrix, multiply
 from ramet.kernels.launch import await_previous, prefetch_rows
 from ramet.kernels.linear_tiles import LARGE, Tile, choose_resident_tile, choose_tile
 from ramet.kernels.product import Product
@@ -35,6 +34,7 @@ class Linear:
     input_format: Format | None = None  # Default: the weight's dtype.
     # A float32 1 on the GPU, if both sides are FP8. cuBLAS takes it in place of their scales.
     one: Tensor | None = None
+    packed: PackedMatrix | None = None  # If so, the plain form must read the weight through it.
 
     @property
     def takes(self) -> Format:
@@ -99,6 +99,8 @@ def _start_in_library(x: Rows, linear: Linear) -> Product:
 
 def project_plain(x: Rows, linear: Linear) -> Tensor:
     weight = linear.weight
+    if linear.packed:
+        return linear.packed.multiply(x.values, linear.bias)
     if weight.scales is None:
         return multiply(x.values, weight.values, linear.bias)
     if x.scales is None or weight.blockwise:
@@ -112,29 +114,6 @@ def project_plain(x: Rows, linear: Linear) -> Tensor:
     product = multiply(x.values.float(), weight.values.float())
     product.mul_(x.scales[:, None]).mul_(weight.scales)
     return (product if linear.bias is None else product.add_(linear.bias)).to(linear.dtype)
-
-
-def multiply(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """PyTorch gives float32 to MKL, which on AMD's AVX-512 is half as fast as oneDNN."""
-    if x.is_cuda or x.dtype != torch.float32 or not torch.backends.mkldnn.is_available():
-        return functional.linear(x, weight, bias)
-    rows, is_avx2 = x.shape[0], torch.backends.cpu.get_cpu_capability() == "AVX2"
-    if bias is None and rows <= (64 if is_avx2 else 4):
-        # With few rows MKL streams the weight fastest, but it shares out only a batch.
-        outputs, inputs = weight.shape
-        bands = math.gcd(outputs, 4 * torch.get_num_threads())
-        by_band = torch.bmm(x.expand(bands, -1, -1), weight.view(bands, -1, inputs).mT)
-        return by_band.transpose(0, 1).flatten(1)
-    if is_avx2:
-        return functional.linear(x, weight, bias)
-    # oneDNN compiles and keeps a kernel for each shape, so there must be few row counts.
-    padding = -rows % (1 << max(rows.bit_length() - 4, 0))
-    padded = functional.pad(x, (0, 0, 0, padding)) if padding else x
-    product = torch.ops.mkldnn._linear_pointwise.default
-    if 8 < rows <= 128 and bias is None:  # It copies its right side, so let that be the smaller.
-        return product(weight, padded, None, "none", [], "").T[:rows].contiguous()
-    result = product(padded, weight, bias, "none", [], "")
-    return result[:rows] if padding else result
 
 
 def fused_linear(

@@ -10,7 +10,7 @@ from ramet.kernels.attention import Attend
 from ramet.kernels.attention_work import AttentionRule
 from ramet.kernels.experts import mix
 from ramet.kernels.kv_cache import LayerCache
-from ramet.kernels.linear import Linear, add_projection, multiply, project, project_gated
+from ramet.kernels.linear import Linear, add_projection, project, project_gated
 from ramet.kernels.norm import add_and_norm
 from ramet.kernels.product import Product
 from ramet.kernels.qkv import project_and_store
@@ -29,7 +29,7 @@ class Decoder(ABC):
     """In two halves: the body for every token, and the tail only for positions that are read."""
 
     def __init__(self, weights: Weights) -> None:
-        self._output = weights.output
+        self._output = weights.packed_output
 
     @abstractmethod
     def body(
@@ -52,9 +52,9 @@ class Decoder(ABC):
 
     def logits(self, states: Tensor, out: Tensor) -> None:
         """Write float32 logits, never rounded to 16 bits on the way."""
-        output = self._output
+        output = self._output.matrix
         if output.is_cpu:
-            out.copy_(multiply(states.float(), output))
+            out.copy_(self._output.multiply(states.float()))
         elif output.dtype == torch.float32:
             torch.mm(states.float(), output.T, out=out)
         else:

@@ -1,9 +1,12 @@
 """A decoder's tensors, under the names that checkpoints give them."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 from torch import Tensor
 
+from ramet.kernels.cpu_linear import PackedMatrix
 from ramet.kernels.experts import Experts
 from ramet.kernels.linear import Linear
 from ramet.kernels.norm import Norm
@@ -45,12 +48,18 @@ class Weights:
     places: dict[str, Place]
     embedding: Tensor  # [vocabulary, hidden]
     output: Tensor  # [outputs, hidden]
+    packed_layers: Sequence[PackedMatrix] = ()  # Nothing else reads their matrices.
+
+    @cached_property
+    def packed_output(self) -> PackedMatrix:
+        return PackedMatrix(self.output)
 
 
 class OwnWeights(Weights):
     def __init__(self, spec: ModelSpec, shard: Shard, precision: Precision, places: Places) -> None:
         self._spec, self._shard, self._places = spec, shard, places
         self._dtype, self.places = precision.activations, places.by_name
+        self.packed_layers: list[PackedMatrix] = []
         table = (spec.vocab_size, spec.hidden_size)
         if spec.tied_embeddings:
             self.output = self.embedding = places.whole(EMBEDDING_NAME, table, precision.output)
@@ -66,7 +75,7 @@ class OwnWeights(Weights):
         hidden, prefix = Axis.whole(spec.hidden_size), f"model.layers.{index}."
         queries = Axis(spec.heads * spec.head_dim, shard.part(spec.heads, spec.head_dim))
         keys = Axis(spec.kv_heads * spec.head_dim, shard.part(spec.kv_heads, spec.head_dim))
-        attention, linear, head_norms = prefix + "self_attn.", self._places.linear, None
+        attention, linear, head_norms = prefix + "self_attn.", self._linear, None
         if traits.head_norms:
             query_norm = self._norm(attention + "q_norm", spec.head_dim)
             head_norms = query_norm, self._norm(attention + "k_norm", spec.head_dim)
@@ -86,8 +95,8 @@ class OwnWeights(Weights):
             hidden, biased = Axis.whole(spec.hidden_size), spec.traits.mlp_bias
             inner = Axis(spec.mlp_size, self._shard.part(spec.mlp_size))
             return DenseMlp(
-                places.linear(prefix, {"gate_proj": inner, "up_proj": inner}, hidden, biased),
-                places.linear(prefix, {"down_proj": hidden}, inner, biased),
+                self._linear(prefix, {"gate_proj": inner, "up_proj": inner}, hidden, biased),
+                self._linear(prefix, {"down_proj": hidden}, inner, biased),
             )
         total, held = mixture.experts, range(mixture.experts)
         if spec.expert_parallel:
@@ -99,6 +108,13 @@ class OwnWeights(Weights):
             Router(gate, mixture.choices, mixture.renormalise),
             places.experts(prefix + "experts.", total, held, spec.hidden_size, inner),
         )
+
+    def _linear(self, prefix: str, parts: dict[str, Axis], inputs: Axis, biased: bool) -> Linear:
+        linear = self._places.linear(prefix, parts, inputs, biased)
+        if linear.weight.scales is not None:
+            return linear
+        self.packed_layers.append(packed := PackedMatrix(linear.weight.values))
+        return replace(linear, packed=packed)
 
     def _norm(self, name: str, width: int) -> Norm:
         return self._places.norm(name, width, self._spec.norm_epsilon)

@@ -23,6 +23,7 @@ from ramet.runner.readout import PendingResult, Readout
 from ramet.runner.region import Region, Scratch
 from ramet.runner.row_settings import RowSettings
 from ramet.runner.step_state import StepState
+from ramet.runner.weight_packing import WeightPacking
 from ramet.scheduler.plan import Plan, TokenMasks
 
 
@@ -103,6 +104,8 @@ class Runner:
         self._ledger = assembly.load(weights)
 
         model = assembly.model(weights, assembly.cache(slots, scratch.allocate))
+        self._packing = WeightPacking(weights, self._weight_region)
+        self._packing.pack()
         queue = self._queue
         draft_tiling = head_memory.tiling if head_memory else self.tiling
         self._state = StepState(sizes, self.tiling, draft_tiling, queue, scratch.allocate)
@@ -159,6 +162,7 @@ class Runner:
 
     def begin_update(self) -> None:
         self._queue.drain()
+        self._packing.unpack()
         self._ledger.begin()
 
     def write_weight(self, name: str, tensor: Tensor) -> None:
@@ -171,13 +175,17 @@ class Runner:
 
     def finish_update(self) -> None:
         self._ledger.finish()
+        self._packing.pack()
 
     def sleep(self, tags: list[MemoryTag], keep_weights: bool) -> None:
         """Give back the memory of `tags`, which must be awake."""
         with self._queue.active():
             if not keep_weights:
                 self._ledger.discard()
+                self._packing.discard()
                 self._on_host.pop(self._weight_region, None)
+            elif "weights" in tags:
+                self._packing.unpack()
             for region in self._regions["weights"] if "weights" in tags else ():
                 # No update brings a head's weights, so those are always kept.
                 if region is not self._weight_region or self._ledger.whole:
@@ -193,12 +201,15 @@ class Runner:
                     region.bytes.copy_(self._on_host.pop(region))
             if tag == "kv_cache":
                 self._state.clear()
+            elif self._ledger.whole:
+                self._packing.pack()
             self._queue.drain()
 
     def close(self) -> None:
         self._queue.drain()
         del self._forward, self._readout, self._state, self._settings
         self.head = None
+        self._packing.discard()
         self._on_host.clear()
         self._unmap(list(self._regions))
 

@@ -40,6 +40,14 @@ class Region:
             with suppress(OSError):  # The kernel may have none.
                 self._memory.pages.madvise(mmap.MADV_HUGEPAGE)
 
+    def release(self, tensor: Tensor) -> None:
+        """Give back the host pages of one of its tensors, until that is written again."""
+        assert isinstance(self._memory, _HostRange)
+        start = tensor.data_ptr() - self.bytes.data_ptr()
+        skipped = -start % mmap.PAGESIZE  # The first and last pages may hold its neighbours.
+        if (pages := (tensor.nbytes - skipped) // mmap.PAGESIZE) > 0:
+            self._memory.pages.madvise(mmap.MADV_DONTNEED, start + skipped, pages * mmap.PAGESIZE)
+
     def unmap(self) -> None:
         """Give the memory back. Its contents are lost, and its tensors must not be touched."""
         if self._memory:
