@@ -54,8 +54,8 @@ class RowSettings:
         keys = mix(states["key"], np.zeros_like(ids))
         indices: Any = np.where(seeded, samples, ids)
         states["key"] = mix(keys, indices)
-        context = self._limits.max_model_len
-        first_stops = np.minimum(prompts + states["first_stop_position"], context)
+        first_stops: Ints = prompts + states["first_stop_position"]
+        first_stops = np.minimum(first_stops, self._limits.max_model_len)
         penalised, biased = states["has_marks"] > 0, states["has_biases"] > 0
         states["first_stop_position"] = first_stops
         states["has_marks"] |= first_stops > lengths

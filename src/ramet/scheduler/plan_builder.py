@@ -8,6 +8,7 @@ import numpy as np
 from ramet.api.messages import Ints
 from ramet.api.ragged import expand_runs, run_starts
 from ramet.kernels.work_list import Segments, SharedSpans, Tiling
+from ramet.scheduler.cost_model import chunk_work
 from ramet.scheduler.plan import NEWEST, Admission, Draws, Plan, Probes, SlotWrites
 from ramet.scheduler.prefix_tree import Node, as_ints
 from ramet.scheduler.rows import Rows
@@ -43,7 +44,7 @@ class PlanBuilder:
         if end == len(sequence.tokens):
             index = self._chunk_ending_at[sequence.tip] = len(self.chunks)
             self._completed.append((sequence, index))
-        reads = end - (start if start > first_read else first_read) if end > first_read else 0
+        reads, _ = chunk_work(start, end - start, first_read)
         self.chunks.append(sequence)
         self._chunk_table += sequence.row, start, end - start, reads, first_stored
         self._token_ids += sequence.path[start:end]
@@ -111,7 +112,8 @@ class PlanBuilder:
             of_chunks,
             [decodes.rows, decodes.starts, decodes.counts, decodes.counts, decodes.starts],
         ], axis=1)  # fmt: skip
-        order, spans = self._group(table[0], table[2], np.maximum(table[1] + table[2], table[4]))
+        ends: Ints = table[1] + table[2]
+        order, spans = self._group(table[0], table[2], np.maximum(ends, table[4]))
         place = order.argsort()  # Of the chunks, then of the decodes.
         rows, starts, counts, read_counts, first_stored = table[:, order]
         last_reads = (read_counts.cumsum() - 1)[place]
