@@ -81,7 +81,10 @@ def time_llm(model: str, names: list[str]) -> tuple[Path, dict[str, float]]:
 def serving(log: Path, model: Path, **options):
     """The server's address and its process, once it is ready."""
     command = [sys.executable, "-m", "ramet", "serve", model]
-    command += [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    for name, value in options.items():
+        flag = name.replace("_", "-")
+        is_switch = isinstance(value, bool)
+        command.append(f"--{'' if value else 'no-'}{flag}" if is_switch else f"--{flag}={value}")
     environment = {name: value for name, value in os.environ.items() if name != "RAMET_API_KEY"}
     start = time.perf_counter()
     with log.open("w") as sink:

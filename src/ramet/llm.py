@@ -4,6 +4,7 @@ import sys
 import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from ramet.api.fairness import FairnessStatus, PrefillShare
 from ramet.api.lifecycle import Lifecycle, MemoryTag, PauseMode
 from ramet.api.messages import EngineLimits
 from ramet.api.results import LabelScores, RequestOutput
+from ramet.api.sampling import SamplingParams
 from ramet.api.stats import Stats
 from ramet.api.transfer import LinkInfo, Manifest
 from ramet.engine.core import Engine
@@ -26,6 +28,7 @@ from ramet.front.door import FrontDoor
 from ramet.front.garbage import fewer_full_collections
 from ramet.front.intake import Conversations, LabelsOrIds, Params, Priority
 from ramet.front.job import Job
+from ramet.front.portions import PortionFeed, cut_into_portions
 from ramet.front.prompts import Prompts
 
 Feed = Callable[[bool], Sequence[Job[Any]] | None]
@@ -65,7 +68,13 @@ class LLM(FrontDoor):
     ) -> list[RequestOutput]:
         """Continues each prompt, given as text or token ids. Results are in the prompts' order."""
         params = self._or_defaults(sampling_params)
-        return self._finish(self.intake.generate(prompts, params, priority, cache_salt), use_tqdm)
+        alike = isinstance(params, SamplingParams) and isinstance(priority, int)
+        parts = self._in_portions(
+            cut_into_portions(prompts, self.limits.max_model_len) if alike else [prompts],
+            lambda some: self.intake.generate(some, params, priority, cache_salt),
+            use_tqdm,
+        )
+        return list(chain.from_iterable(parts))
 
     @fewer_full_collections()
     def chat(
@@ -97,8 +106,16 @@ class LLM(FrontDoor):
 
         A label is a token id, a word or a list of spellings, whose probabilities are summed.
         """
-        job = self.intake.score_labels(prompts, label_token_ids, priority, cache_salt)
-        return self._finish(job, use_tqdm)
+        alike = isinstance(priority, int) and not isinstance(label_token_ids, Iterator)
+        parts = self._in_portions(
+            cut_into_portions(prompts, self.limits.max_model_len) if alike else [prompts],
+            lambda some: self.intake.score_labels(some, label_token_ids, priority, cache_salt),
+            use_tqdm,
+        )
+        return LabelScores(
+            np.concatenate([part.logprobs for part in parts]),
+            np.concatenate([part.logits for part in parts]),
+        )
 
     @fewer_full_collections()
     def score_continuations(
@@ -117,17 +134,7 @@ class LLM(FrontDoor):
     @fewer_full_collections()
     def run(self, feed: Feed, *, use_tqdm: bool = False) -> None:
         """Runs the jobs that `feed` brings, built with `self.intake`, until all are done."""
-        with self._turn() as engine, _progress_bar(use_tqdm) as bar:
-            if self._running:
-                raise EngineError("a feed cannot start another run; it can return more jobs")
-            _refuse_to_wait(engine)
-            try:
-                self._running = self._interrupted = True
-                self._loop(engine, feed, bar)
-                self._interrupted = False
-            finally:
-                self._running = False
-                self._recover(engine)
+        self._run(feed, use_tqdm)
 
     def reset_prefix_cache(self, reset_running_requests: bool = False) -> None:
         """Later requests reuse nothing that was computed before. Running ones may recompute too."""
@@ -237,23 +244,46 @@ class LLM(FrontDoor):
 
     def _finish[Result](self, job: Job[Result], use_tqdm: bool) -> Result:
         batches = iter([[job]])
-        self.run(lambda idle: next(batches, None), use_tqdm=use_tqdm)
+        self._run(lambda idle: next(batches, None), use_tqdm)
         return job.result()
 
+    def _in_portions[Result](
+        self, portions: list[Any], build: Callable[[Any], Job[Result]], use_tqdm: bool
+    ) -> list[Result]:
+        if len(portions) == 1:
+            return [self._finish(build(portions[0]), use_tqdm)]
+        with PortionFeed(portions, build, lambda: self.stats().waiting_requests) as feed:
+            self._run(feed, use_tqdm, feed.requests)
+        return [job.result() for job in feed.jobs]
+
+    def _run(self, feed: Feed, use_tqdm: bool, expected_requests: int = 0) -> None:
+        with self._turn() as engine, _progress_bar(use_tqdm, expected_requests) as bar:
+            if self._running:
+                raise EngineError("a feed cannot start another run; it can return more jobs")
+            _refuse_to_wait(engine)
+            try:
+                self._running = self._interrupted = True
+                self._loop(engine, feed, bar)
+                self._interrupted = False
+            finally:
+                self._running = False
+                self._recover(engine)
+
     def _loop(self, engine: Engine, feed: Feed, bar: tqdm) -> None:
-        collector, feeding = self._collector, True
+        collector, feeding, started = self._collector, True, 0
         while feeding or engine.busy or collector.unfinished or collector.has_input:
             if feeding:
                 jobs = feed(collector.unfinished == 0)
                 feeding = jobs is not None
                 for job in jobs or ():
                     collector.add(job)
-                    bar.total += len(job.requests)
+                    started += len(job.requests)
+                    bar.total = max(bar.total, started)
                     bar.refresh()
             if engine.busy or collector.has_input:
                 collector.receive(engine.step(collector.take_input()))
                 if not bar.disable:
-                    bar.update(bar.total - collector.unfinished - bar.n)
+                    bar.update(started - collector.unfinished - bar.n)
             elif collector.unfinished:  # The feed has left the engine paused.
                 _refuse_to_wait(engine)
 
@@ -277,8 +307,8 @@ def _refuse_to_wait(engine: Engine) -> None:
         raise EngineError(reason)
 
 
-def _progress_bar(wanted: bool) -> tqdm:
+def _progress_bar(wanted: bool, total: int) -> tqdm:
     watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
     return _ProgressBar(
-        total=0, unit="seq", leave=False, miniters=0, disable=not (wanted and watched)
+        total=total, unit="seq", leave=False, miniters=0, disable=not (wanted and watched)
     )
