@@ -37,8 +37,10 @@ def test_a_packed_matrix_loses_nothing(shape, spread):
         torch.testing.assert_close(
             packed.multiply(x, bias), exact.float(), atol=1e-4 * spread, rtol=1e-5
         )
-    packed.unpack()
-    assert torch.equal(packed.matrix, weight)
+    packed.matrix[-1:] = weight[-1:] = -2 * weight[-1:]
+    packed.note_written(packed.matrix[-1:])
+    assert packed.pack()
+    assert torch.equal(packed.multiply(torch.eye(shape[1])), weight.T)
 
 
 @pytest.mark.parametrize("misfit", [1 + 2**-12, 2**-20 + 2**-36, torch.nan, torch.inf])

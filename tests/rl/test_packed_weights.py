@@ -1,10 +1,12 @@
 """On a CPU, float32 engines keep a 16-bit checkpoint's matrices packed."""
 
 import pytest
+import torch
 from safetensors.torch import save_file
 
 from ramet import LLM
 from ramet.kernels.cpu_linear import PackedMatrix
+from ramet.runner import host_weights
 from support.kernels import needs_fbgemm
 from support.policies import PARAMS, PROMPTS, assert_same, save_policies
 
@@ -25,13 +27,20 @@ def test_they_survive_updates_and_sleep(family, tmp_path, on_cpu, monkeypatch):
     steps = [
         lambda llm: None,
         lambda llm: llm.update_weights(part),
-        lambda llm: (llm.sleep(1), llm.wake_up()),
+        lambda llm: (
+            llm.update_weights(old),
+            llm.update_weights(part),
+            llm.sleep(1),
+            llm.wake_up(),
+        ),
+        lambda llm: llm.update_weights({name: wide[name] for name in part}),
         lambda llm: llm.update_weights(wide),
         lambda llm: (llm.sleep(2), llm.wake_up(), llm.update_weights(old)),
     ]
 
     def run(pack):
         packed = []
+        monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
 
         def counted(matrix):
             packed.append(fits := pack(matrix))
@@ -45,4 +54,26 @@ def test_they_survive_updates_and_sleep(family, tmp_path, on_cpu, monkeypatch):
     results, packings = run(PackedMatrix.pack)
     for result, expected in zip(results, run(lambda self: False)[0], strict=True):
         assert_same(result, expected)
-    assert packings == 9 * (len(steps) - 1)  # The float32 update alone does not fit.
+    assert packings == 9 + 9 + 9 + 8 + 0 + 9  # After each step. Float32 values do not fit.
+
+
+def test_an_interrupted_packing_is_taken_up_again(tmp_path, on_cpu, monkeypatch):
+    policies = save_policies("qwen3", tmp_path)
+    weights, pack, calls = in_16_bits(policies.new_weights), PackedMatrix.pack, iter(range(3))
+
+    def interrupted(matrix):
+        if next(calls, None) is None:
+            raise KeyboardInterrupt
+        return pack(matrix)
+
+    with LLM(policies.old, **on_cpu) as llm:
+        llm.update_weights(weights)
+        expected = llm.generate(PROMPTS, PARAMS)
+        llm.update_weights(in_16_bits(policies.old_weights))
+        llm.generate(PROMPTS, PARAMS)
+        llm.update_weights(weights)
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(PackedMatrix, "pack", interrupted)
+            patch.setattr(host_weights, "MOST_THREADS", 1)
+            llm.generate(PROMPTS, PARAMS)
+        assert_same(llm.generate(PROMPTS, PARAMS), expected)

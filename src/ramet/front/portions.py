@@ -1,8 +1,8 @@
 """Cuts a large call of texts into portions, so that most are tokenised while the device runs."""
 
-from collections import deque
+import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
 from typing import Any, Self
 
 from ramet.api.errors import InvalidInputError
@@ -43,13 +43,15 @@ class PortionFeed[Result]:
         self._first = build(portions[0])  # Checks all that the portions have in common.
         self.requests = len(self._first.requests) // len(portions[0]) * sum(map(len, portions))
         self.jobs: list[Job[Result]] = []
-        self._builder = ThreadPoolExecutor(1, "ramet-intake")
-        self._building = deque(self._builder.submit(build, portion) for portion in portions[1:])
+        self._built: SimpleQueue[Job[Result] | Exception] = SimpleQueue()
+        self._unbuilt = portions[1:]
+        # A plain thread, since an executor refuses work once the main thread has ended.
+        self._builder = threading.Thread(target=self._build_all, args=[build], name="ramet-intake")
 
     def __call__(self, idle: bool) -> list[Job[Result]] | None:
         if not self.jobs:
             self.jobs.append(self._first)
-        elif not self._building:
+        elif len(self.jobs) == len(self._portions):
             return None
         elif self._waiting() >= len(self.jobs[-1].requests):
             return []
@@ -60,17 +62,28 @@ class PortionFeed[Result]:
         return self.jobs[-1:]
 
     def __enter__(self) -> Self:
+        self._builder.start()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._builder.shutdown(cancel_futures=True)
+        self._unbuilt.clear()
+        self._builder.join()
+
+    def _build_all(self, build: Callable[[Any], Job[Result]]) -> None:
+        try:
+            for portion in self._unbuilt:
+                self._built.put(build(portion))
+        except Exception as error:
+            self._built.put(error)
 
     def _next(self) -> Job[Result]:
-        try:
-            return self._building.popleft().result()
-        except InvalidInputError as error:  # An odd tokenizer made no tokens, or unknown ones.
+        built = self._built.get()
+        if isinstance(built, InvalidInputError):  # An odd tokenizer: no tokens, or unknown ones.
             before = sum(map(len, self._portions[: len(self.jobs)]))
-            raise InvalidInputError(f"counting from prompt {before}, {error}") from None
+            raise InvalidInputError(f"counting from prompt {before}, {built}")
+        if isinstance(built, Exception):
+            raise built
+        return built
 
 
 def _must_fit(text: Any, context: int) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -21,37 +22,32 @@ class PackedMatrix:
     """
 
     def __init__(self, matrix: Tensor) -> None:
-        self.matrix = matrix  # [outputs, inputs]. Not read while it is packed.
+        self.matrix = matrix  # [outputs, inputs]. While it is packed, only rewritten rows count.
         self._packed: tuple[torch.ScriptObject, Tensor] | None = None  # With its scale.
+        self._rewritten = np.zeros(len(matrix), np.bool_)
 
-    def pack(self) -> bool:
-        """Returns whether it is packed."""
-        if self._packed is not None:
-            return True
-        matrix = self.matrix
-        if (
-            launch.uses_triton(matrix)
-            or matrix.dtype != torch.float32
-            or torch.backends.quantized.engine not in ("x86", "fbgemm")
-        ):
-            return False
-        least, most = matrix.aminmax()
-        scale = math.ldexp(1, math.frexp(max(-least, most))[1] - LARGEST_EXPONENT)
-        for run in matrix.view(-1).split(CHECKED_VALUES):
-            scaled = run / scale
-            if not (scaled - scaled.half()).abs_().max() <= UNDERFLOW:  # Nor with a NaN.
-                return False
-        packed = torch.ops.quantized.linear_prepack_fp16(matrix / scale, None)
-        self._packed = packed, matrix.new_tensor(scale)
-        return True
+    @property
+    def outdated(self) -> bool:
+        """Then it must be packed again before it is used."""
+        return self._packed is not None and bool(self._rewritten.any())
+
+    def note_written(self, part: Tensor) -> None:
+        """`part` is some rows of `matrix`, or else lies after it."""
+        first = (part.data_ptr() - self.matrix.data_ptr()) // self.matrix[0].nbytes
+        self._rewritten[first : first + part.numel() // self.matrix.shape[1]] = True
+        if self._rewritten.all():
+            self.discard()
 
     @torch.inference_mode()
-    def unpack(self) -> None:
-        """Write the values back to `matrix`."""
-        if self._packed is not None:
-            packed, scale = self._packed
-            torch.mul(torch.ops.quantized.linear_unpack_fp16(packed)[0], scale, out=self.matrix)
-        self.discard()
+    def pack(self) -> bool:
+        """Returns whether it is packed."""
+        if self.outdated:
+            self._unpack()
+        if self._packed is None and (scale := _scale_that_fits(self.matrix)):
+            packed = torch.ops.quantized.linear_prepack_fp16(self.matrix / scale, None)
+            self._rewritten[:] = False
+            self._packed = packed, self.matrix.new_tensor(scale)
+        return self._packed is not None
 
     def discard(self) -> None:
         self._packed = None
@@ -62,6 +58,28 @@ class PackedMatrix:
         packed, scale = self._packed
         product = torch.ops.quantized.linear_dynamic_fp16.default(x * scale, packed)
         return product if bias is None else product.add_(bias)
+
+    def _unpack(self) -> None:
+        assert self._packed is not None
+        (packed, scale), kept = self._packed, torch.from_numpy(~self._rewritten)
+        self.matrix[kept] = torch.ops.quantized.linear_unpack_fp16(packed)[0][kept] * scale
+        self.discard()
+
+
+def _scale_that_fits(matrix: Tensor) -> float | None:
+    if (
+        launch.uses_triton(matrix)
+        or matrix.dtype != torch.float32
+        or torch.backends.quantized.engine not in ("x86", "fbgemm")
+    ):
+        return None
+    least, most = matrix.aminmax()
+    scale = math.ldexp(1, math.frexp(max(-least, most))[1] - LARGEST_EXPONENT)
+    for run in matrix.view(-1).split(CHECKED_VALUES):
+        scaled = run / scale
+        if not (scaled - scaled.half()).abs_().max() <= UNDERFLOW:  # Nor with a NaN.
+            return None
+    return scale
 
 
 def multiply(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -1,5 +1,7 @@
 """Writes weights by their Hugging Face names, and knows whether they make one whole model."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -18,6 +20,7 @@ class WeightLedger:
         self._written: set[str] = set()
         self._scales_due: set[str] = set()  # Of the weights that came in eight bits.
         self.whole = False
+        self.on_write: Callable[[Tensor], None] | None = None  # Given the part that has changed.
 
     def begin(self) -> None:
         """Start an update. One that was left unfinished counts for nothing."""
@@ -52,6 +55,8 @@ class WeightLedger:
                 continue
             self.whole = False
             place.write(part)
+            if self.on_write:
+                self.on_write(place.target.values)
             self._written.add(kept_as)
             if place.coding and part.itemsize == 1:
                 self._scales_due.add(place.coding.scale_name)

@@ -111,7 +111,7 @@ class OwnWeights(Weights):
 
     def _linear(self, prefix: str, parts: dict[str, Axis], inputs: Axis, biased: bool) -> Linear:
         linear = self._places.linear(prefix, parts, inputs, biased)
-        if linear.weight.scales is not None:
+        if linear.weight.scales is not None or not linear.weight.values.is_cpu:
             return linear
         self.packed_layers.append(packed := PackedMatrix(linear.weight.values))
         return replace(linear, packed=packed)

@@ -19,11 +19,11 @@ from ramet.runner.forward import Forward
 from ramet.runner.graphs import graph_sizes
 from ramet.runner.head import HeadRunner
 from ramet.runner.head_memory import HeadMemory
+from ramet.runner.host_weights import HostWeights
 from ramet.runner.readout import PendingResult, Readout
 from ramet.runner.region import Region, Scratch
 from ramet.runner.row_settings import RowSettings
 from ramet.runner.step_state import StepState
-from ramet.runner.weight_packing import WeightPacking
 from ramet.scheduler.plan import Plan, TokenMasks
 
 
@@ -46,13 +46,14 @@ class Runner:
         self.device = choose_device(options.device)
         self._queue = Queue(self.device)
         self._on_host: dict[Region, Tensor] = {}  # Weights, while they are asleep.
+        self._host_weights: HostWeights | None = None
         self.head: HeadRunner | None = None
         self._regions: dict[MemoryTag, list[Region]] = {"weights": [], "kv_cache": []}
         try:
             with self._queue.active():
                 self._set_up(options, folder, shard or Shard(), least_over_ranks)
         except BaseException:  # A notebook keeps the traceback, and with it this object.
-            self._unmap(list(self._regions))
+            self._free()
             raise
 
     def _set_up(
@@ -98,14 +99,19 @@ class Runner:
         self.limits = assembly.limits(sizes.max_model_len, slots, tokenizer)
 
         self._weight_region, scratch = Region(device, weight_count.used), Scratch(device)
-        self._regions = {"weights": [self._weight_region], "kv_cache": scratch.regions}
+        self._regions = {"weights": [], "kv_cache": scratch.regions}
         self._weight_region.use_huge_pages()
         weights = assembly.weights(self._weight_region.allocate)
+        if on_gpu:
+            self._regions["weights"].append(self._weight_region)
+        else:  # Sleep has nowhere to move them.
+            self._host_weights = HostWeights(weights, self._weight_region)
         self._ledger = assembly.load(weights)
 
         model = assembly.model(weights, assembly.cache(slots, scratch.allocate))
-        self._packing = WeightPacking(weights, self._weight_region)
-        self._packing.pack()
+        if self._host_weights:
+            self._ledger.on_write = self._host_weights.note_written
+            self._host_weights.pack()
         queue = self._queue
         draft_tiling = head_memory.tiling if head_memory else self.tiling
         self._state = StepState(sizes, self.tiling, draft_tiling, queue, scratch.allocate)
@@ -134,6 +140,8 @@ class Runner:
 
     def forward(self, plan: Plan) -> Launched:
         with self._queue.active():
+            if self._host_weights:
+                self._host_weights.pack()
             changes = self._state.changes(plan, self._settings.admit(plan.admissions))
             started = self._queue.mark()  # Only now, or an idle device's wait would count.
             self._state.send(changes)
@@ -162,7 +170,6 @@ class Runner:
 
     def begin_update(self) -> None:
         self._queue.drain()
-        self._packing.unpack()
         self._ledger.begin()
 
     def write_weight(self, name: str, tensor: Tensor) -> None:
@@ -175,17 +182,15 @@ class Runner:
 
     def finish_update(self) -> None:
         self._ledger.finish()
-        self._packing.pack()
 
     def sleep(self, tags: list[MemoryTag], keep_weights: bool) -> None:
         """Give back the memory of `tags`, which must be awake."""
         with self._queue.active():
             if not keep_weights:
                 self._ledger.discard()
-                self._packing.discard()
                 self._on_host.pop(self._weight_region, None)
-            elif "weights" in tags:
-                self._packing.unpack()
+                if self._host_weights:
+                    self._host_weights.discard()
             for region in self._regions["weights"] if "weights" in tags else ():
                 # No update brings a head's weights, so those are always kept.
                 if region is not self._weight_region or self._ledger.whole:
@@ -201,16 +206,18 @@ class Runner:
                     region.bytes.copy_(self._on_host.pop(region))
             if tag == "kv_cache":
                 self._state.clear()
-            elif self._ledger.whole:
-                self._packing.pack()
             self._queue.drain()
 
     def close(self) -> None:
         self._queue.drain()
         del self._forward, self._readout, self._state, self._settings
         self.head = None
-        self._packing.discard()
+        self._free()
+
+    def _free(self) -> None:
         self._on_host.clear()
+        if self._host_weights:
+            self._host_weights.discard()
         self._unmap(list(self._regions))
 
     def _unmap(self, tags: list[MemoryTag]) -> None:

@@ -46,7 +46,10 @@ class Region:
         start = tensor.data_ptr() - self.bytes.data_ptr()
         skipped = -start % mmap.PAGESIZE  # The first and last pages may hold its neighbours.
         if (pages := (tensor.nbytes - skipped) // mmap.PAGESIZE) > 0:
-            self._memory.pages.madvise(mmap.MADV_DONTNEED, start + skipped, pages * mmap.PAGESIZE)
+            span = start + skipped, pages * mmap.PAGESIZE
+            with suppress(OSError):  # Or the kernel would fill them again, to make huge ones.
+                self._memory.pages.madvise(mmap.MADV_NOHUGEPAGE, *span)
+            self._memory.pages.madvise(mmap.MADV_DONTNEED, *span)
 
     def unmap(self) -> None:
         """Give the memory back. Its contents are lost, and its tensors must not be touched."""
