@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from ramet.api.results import CompletionDelta, CompletionOutput, LabelScores, RequestOutput
     from ramet.api.sampling import SamplingParams
     from ramet.api.stats import Stats
+    from ramet.api.structured import StructuredOutputsParams
     from ramet.async_llm import AsyncLLM
     from ramet.llm import LLM
     from ramet.rerank.reranker import Reranker
@@ -26,6 +27,7 @@ __all__ = [
     "Reranker",
     "SamplingParams",
     "Stats",
+    "StructuredOutputsParams",
 ]
 
 _HOMES = {
@@ -42,6 +44,7 @@ _HOMES = {
     "Reranker": "rerank.reranker",
     "SamplingParams": "api.sampling",
     "Stats": "api.stats",
+    "StructuredOutputsParams": "api.structured",
 }
 
 

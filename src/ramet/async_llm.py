@@ -79,7 +79,7 @@ class AsyncLLM(FrontDoor):
 
     async def chat(
         self,
-        conversations: Conversations,
+        messages: Conversations,
         sampling_params: Params | None = None,
         *,
         use_tqdm: bool = False,
@@ -89,7 +89,7 @@ class AsyncLLM(FrontDoor):
     ) -> list[RequestOutput]:
         params, options = self._or_defaults(sampling_params), ChatOptions(**chat_options)
         return await self.run(
-            lambda: self.intake.chat(conversations, params, options, priority, cache_salt)
+            lambda: self.intake.chat(messages, params, options, priority, cache_salt)
         )
 
     async def score_labels(

@@ -79,7 +79,7 @@ class LLM(FrontDoor):
     @fewer_full_collections()
     def chat(
         self,
-        conversations: Conversations,
+        messages: Conversations,
         sampling_params: Params | None = None,
         *,
         use_tqdm: bool = True,
@@ -87,9 +87,9 @@ class LLM(FrontDoor):
         cache_salt: str | None = None,
         **chat_options: Any,
     ) -> list[RequestOutput]:
-        """Answers each conversation. `chat_options` are the fields of `ChatOptions`."""
+        """Answers one conversation or several. `chat_options` are the fields of `ChatOptions`."""
         params, options = self._or_defaults(sampling_params), ChatOptions(**chat_options)
-        job = self.intake.chat(conversations, params, options, priority, cache_salt)
+        job = self.intake.chat(messages, params, options, priority, cache_salt)
         return self._finish(job, use_tqdm)
 
     @fewer_full_collections()

@@ -45,6 +45,13 @@ def test_every_form_of_prompt_gives_the_same_result(byte_llm):
     assert byte_llm.generate([]) == []
 
 
+def test_vllms_habits_work_or_name_the_way(byte_llm):
+    (output,) = byte_llm.generate("a", SEEDED.replace(logprobs=0))[0].outputs
+    assert output.cumulative_logprob == pytest.approx(sum(output.token_logprobs))
+    with pytest.raises(ValueError, match=r"replace\(max_tokens="):
+        SEEDED.max_tokens = 6
+
+
 def test_logprobs_belong_to_their_tokens(byte_llm, reference_logits):
     prompts = [[7], list(range(3, 40)), [9, 8, 7]]
     wanted = [(2, 1), (0, 3), (4, 0)]

@@ -31,6 +31,25 @@ def test_unset_fields_come_from_the_generation_config(client, llm):
     assert len({*answers(seed=0, extra_body={"top_k": 0})}) == 2
 
 
+def test_token_ids_come_whole_and_in_a_stream(client, llm):
+    (result,) = llm.chat(
+        messages=QUESTION, sampling_params=SamplingParams(temperature=0, max_tokens=8)
+    )
+    asked = {"model": "tiny", "messages": QUESTION, "max_tokens": 8}
+    asked["extra_body"] = {"return_token_ids": True}
+    whole = client.chat.completions.create(**asked)
+    first, *chunks = client.chat.completions.create(**asked, stream=True)
+    assert whole.prompt_token_ids == first.prompt_token_ids == result.prompt_token_ids
+    streamed = [token for chunk in chunks for token in chunk.choices[0].token_ids]
+    assert whole.choices[0].token_ids == streamed == result.outputs[0].token_ids
+
+
+def test_a_parsed_reply_can_be_sent_back(server):
+    reply = {"role": "assistant", "content": '{"a": 1}'}
+    parsed = prompt_text(server, messages=[*QUESTION, reply | {"parsed": {"a": 1}}])
+    assert parsed == prompt_text(server, messages=[*QUESTION, reply])
+
+
 def test_a_stream_adds_up_to_the_whole(client):
     asked = {"model": "tiny", "messages": QUESTION, "n": 2, "max_tokens": 12, "seed": 3}
     asked |= {"logprobs": True, "top_logprobs": 3, "extra_body": {"top_k": 0}}

@@ -95,6 +95,8 @@ def test_a_gpu_gives_the_cpus_outputs(text_folder, config):
         ({"regex": r"(ab|cd){4}-[0-9]{2}"}, r"(ab|cd){4}-[0-9]{2}"),
         ({"choice": ["a.*", '" | "b', "é😀\n"]}, r'a\.\*|" \| "b|é😀\n'),
         ({"choice": ["a<|im_end|>b", "c<|im_start|>"]}, r"a<\|im_end\|>b|c<\|im_start\|>"),
+        ({"choice": [f"item {index}" for index in range(5000)]}, r"item \d{1,4}"),
+        ({"choice": ["a", "ab", "abc", "\\\0"]}, r"a|ab|abc|\\\x00"),
         ({"grammar": 'start: N "+" N\nN: /[0-9]/'}, r"[0-9]\+[0-9]"),
         ({"grammar": 'root ::= "x" ("y" | "z")'}, "x[yz]"),
     ],
@@ -129,6 +131,19 @@ def test_a_bad_schema_is_refused_and_the_engine_goes_on(drafting, plain):
     with pytest.raises(InvalidInputError, match="colour"):
         drafting.generate(["a"], SamplingParams(structured_outputs={"json": {"type": "colour"}}))
     assert tokens_of(outputs_of(drafting, slice(3))) == tokens_of(plain[:3])
+
+
+def test_a_schema_that_would_allow_anything_by_mistake_is_refused(drafting):
+    def sample(**wanted):
+        params = SamplingParams(max_tokens=1, structured_outputs=wanted)
+        return drafting.generate(["a"], params)[0].outputs[0].text
+
+    for mistaken in ({"name": "x", "schema": {"type": "object"}}, {"age": "integer"}):
+        with pytest.raises(InvalidInputError, match="would allow any JSON"):
+            sample(json=mistaken)
+    for meant in ({}, {"title": "Anything"}, {"minimum": 3, "colour": "red"}):
+        assert sample(json=meant)
+    assert sample(json_object=True).startswith("{")
 
 
 def test_long_chains_of_rules_do_not_overflow_the_stack(drafting):

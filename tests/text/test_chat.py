@@ -109,6 +109,7 @@ def test_raw_text_matches_transformers(pretrained, tokenizer):
         ([user("\ud800", "system")], {}, "lone surrogate"),
         ([user("a")], {"chat_template": "{{ raise_exception('roles!') }}"}, "refused.*roles!"),
         ([user("a")], {"add_generation_prompt": True, "continue_final_message": True}, "exclude"),
+        ([user("a")], {"tools": [{"name": "search"}], "chat_template": "a"}, "no place for tools"),
     ],
 )
 def test_bad_conversations_are_refused(tokenizer, conversation, options, message):

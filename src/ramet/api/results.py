@@ -1,5 +1,6 @@
 """What the front doors return."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -36,6 +37,10 @@ class CompletionOutput:
     """The stop string or stop token that ended it. None for an end-of-sequence token."""
     weight_versions: list[VersionRun] = field(default_factory=list, kw_only=True)
     """Covers `token_ids` in order. More than one if the weights were updated meanwhile."""
+
+    @property
+    def cumulative_logprob(self) -> float | None:
+        return None if self.token_logprobs is None else math.fsum(self.token_logprobs)
 
 
 @dataclass(slots=True)

@@ -23,6 +23,11 @@ class Settings(BaseModel):
             causes = "; ".join(self._describe(fault) for fault in error.errors())
             raise InvalidInputError(causes) from None
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise InvalidInputError(
+            f"{type(self).__name__} cannot be changed; replace({name}=...) makes a changed copy"
+        )
+
     def given(self) -> dict[str, Any]:
         """The fields that were set, even if to their default."""
         return {name: getattr(self, name) for name in self.model_fields_set}

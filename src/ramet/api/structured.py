@@ -1,6 +1,7 @@
 """What a structured output must look like."""
 
 import json
+import re
 from typing import Annotated, Any, Self
 
 from pydantic import AliasChoices, BeforeValidator, Field, model_validator
@@ -11,6 +12,24 @@ MAX_GRAMMAR_CHARACTERS = 200_000
 # Given free whitespace, a model can write it for ever.
 JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 Source = Annotated[str, Field(min_length=1, max_length=MAX_GRAMMAR_CHARACTERS)]
+# JSON Schema's keywords that constrain a value, and those that only describe one.
+_CONSTRAINING = re.compile(
+    r"type|enum|const|\$(dynamicR|r)ef|(all|any|one)Of|not|if|required|format|pattern|multipleOf"
+    r"|(min|max|exclusive|dependen).*|\w*([pP]roperties|[iI]tems)|contains|propertyNames"
+)
+_DESCRIBING = re.compile(r"\$.*|x-.*|title|description|default|examples|definitions|deprecated")
+
+
+def check_has_keyword(schema: Any) -> None:
+    """JSON Schema ignores unknown keys, so a schema of those alone would allow any value."""
+    keys = schema if isinstance(schema, dict) else ()
+    if any(map(_CONSTRAINING.fullmatch, keys)):
+        return
+    if unknown := [key for key in keys if not _DESCRIBING.fullmatch(key)]:
+        raise ValueError(
+            f"the schema has no keyword such as type, only {unknown!r:.80}, so it would allow any "
+            'JSON; give the schema itself, as in {"type": "object", "properties": {...}}'
+        )
 
 
 def _as_json_text(value: Any) -> Any:
@@ -36,6 +55,11 @@ class StructuredOutputsParams(Settings):
 
     grammar: Source | None = None
     """A grammar, in Lark's notation or in GBNF."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_json_object(cls, given: Any) -> Any:
+        return {"json": {"type": "object"}} if given == {"json_object": True} else given
 
     @model_validator(mode="after")
     def _check_one(self) -> Self:

@@ -12,7 +12,7 @@ import numpy as np
 
 from ramet.api.errors import InvalidInputError
 from ramet.api.messages import EngineLimits, EngineRequest
-from ramet.api.structured import JSON_LAYOUT, StructuredOutputsParams
+from ramet.api.structured import JSON_LAYOUT, StructuredOutputsParams, check_has_keyword
 from ramet.engine.deep_stack import call_on_deep_stack
 from ramet.scheduler.plan import Draws, TokenMasks
 from ramet.scheduler.rows import Rows
@@ -42,10 +42,13 @@ def build_grammar(wanted: StructuredOutputsParams) -> str:
     if wanted.json_schema:
         whole = LLMatcher.grammar_from_json_schema(wanted.json_schema, JSON_LAYOUT)
         (inner,) = json.loads(whole)["grammars"]
+        check_has_keyword(inner["json_schema"])
     elif wanted.regex:
         (inner,) = json.loads(grammar_from("regex", wanted.regex))["grammars"]
     elif wanted.choice:
-        inner = {"lark_grammar": grammar_from("choice", json.dumps(wanted.choice))}
+        # One terminal, since the parser can follow only so many rules at once.
+        options = " | ".join(map(json.dumps, wanted.choice))
+        inner = {"lark_grammar": f"start: CHOICE\nCHOICE: {options}"}
     else:
         inner = {"lark_grammar": grammar_from("grammar", wanted.grammar or "")}
     return json.dumps({"grammars": [_WITHOUT_FORCING, inner | {"name": "output"}]})

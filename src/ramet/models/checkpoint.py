@@ -1,6 +1,7 @@
 """Finds a Hugging Face checkpoint, and reads its files."""
 
 import json
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -22,6 +23,8 @@ _EIGHT_BITS = {"F8_E4M3": torch.float8_e4m3fn, "I8": torch.int8}
 
 class _BarIfSlow(tqdm):
     """A model that is cached already shows no download bar."""
+
+    _lock = threading.RLock()  # Its own is a semaphore, which a killed engine process would leak.
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **(options | {"delay": 1.0, "leave": False, "disable": None}))

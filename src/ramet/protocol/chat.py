@@ -13,6 +13,7 @@ from ramet.protocol.conversation import Messages, TemplateFields
 from ramet.protocol.forced_calls import call_grammar
 from ramet.protocol.generation import GenerationRequest, Reply
 from ramet.protocol.logprobs import chat_logprobs
+from ramet.protocol.rollouts import token_fields
 from ramet.protocol.served import ServedModel
 from ramet.protocol.turn_parser import THINK, TurnParser, TurnParts
 from ramet.protocol.wire import Json, Many
@@ -100,6 +101,8 @@ class ChatReply(Reply):
         )
         self._calls = [0] * request.n  # Returned so far, by choice.
         self._begun: set[int] = set()
+        if self._with_ids:
+            self._opening = {"prompt_token_ids": job.requests[0].prompt.tolist()}
 
     def _choice(self, index: int, result: RequestOutput, output: CompletionOutput) -> Json:
         fields = self._read(index, output)
@@ -118,7 +121,7 @@ class ChatReply(Reply):
                 {"index": delta.index, "delta": role, "logprobs": None, "finish_reason": None}
             )
         fields = self._read(delta.index, delta)
-        if fields or delta.finish_reason or delta.token_logprobs:
+        if fields or delta.finish_reason or delta.token_logprobs or self._with_ids:
             choices.append(self._framed(delta.index, delta, delta=fields))
         return choices
 
@@ -154,4 +157,5 @@ class ChatReply(Reply):
             "logprobs": chat_logprobs(self._names, output),
             "finish_reason": "tool_calls" if called else output.finish_reason,
             "stop_reason": output.stop_reason,
+            **(token_fields(output) if self._with_ids else {}),
         }

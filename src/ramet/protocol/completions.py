@@ -38,9 +38,6 @@ class CompletionRequest(GenerationRequest):
     echo: bool = False
     """Begin each choice with its prompt, and with the prompt's `logprobs`."""
 
-    return_token_ids: bool = False
-    """Give each choice `prompt_token_ids`, `token_ids` and `weight_versions`."""
-
     return_tokens_as_token_ids: bool = False
     """Name tokens in `logprobs` like `token_id:7`."""
 
@@ -92,7 +89,7 @@ class CompletionReply(Reply):
     ) -> None:
         super().__init__(request, served, request_id, job)
         self._served = served
-        self._names, self._with_ids = served.token_names, request.return_token_ids
+        self._names = served.token_names
         job.read_alternatives = served.alternatives_by_name
         if request.return_tokens_as_token_ids:
             self._names = TokenIdNames(self._names.bytes)

@@ -62,6 +62,7 @@ class Message(Wire):
     reasoning_content: str | None = None
     reasoning: str | None = None
     annotations: Annotated[list[Any], Field(max_length=0)] | None = Field(None, exclude=True)
+    parsed: Any = Field(default=None, exclude=True)  # Added by OpenAI's client.
 
     def for_template(self, knows_developer: bool) -> Json:
         message = self.model_dump(exclude_none=True)

@@ -1,6 +1,6 @@
 """`response_format` and `structured_outputs`. Schemas are only read later, off the event loop."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import AliasChoices, Field, model_validator
 
@@ -53,7 +53,6 @@ class StructuredOutputs(Wire):
         return self
 
     def params(self) -> StructuredOutputsParams:
-        given: dict[str, Any] = {name: getattr(self, name) for name in self.model_fields_set}
-        if self.json_object:
-            given = {"json_schema": {"type": "object"}}
-        return StructuredOutputsParams(**given)
+        return StructuredOutputsParams(
+            **{name: getattr(self, name) for name in self.model_fields_set}
+        )

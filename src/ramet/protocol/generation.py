@@ -79,6 +79,8 @@ class GenerationRequest(WireSampling, WorkRequest):
     stream: bool = False
     stream_options: StreamOptions | None = None
     response_format: ResponseFormat | None = None
+    return_token_ids: bool = False
+    """Also return `prompt_token_ids`, and each choice's `token_ids` and `weight_versions`."""
 
     @model_validator(mode="after")
     def _check_stream_options(self) -> Self:
@@ -129,6 +131,8 @@ class Reply(ABC):
         }
         self._prompt_tokens = sum(len(r.prompt) for r in job.requests if r.sample_index == 0)
         self._generated = 0
+        self._with_ids = request.return_token_ids
+        self._opening: Json = {}  # Further fields of the whole reply, or of the first chunk.
 
     @property
     def tokens(self) -> int:
@@ -147,14 +151,15 @@ class Reply(ABC):
                 self._generated += self._count(output)
                 choices.append(self._choice(len(choices), result, output))
         body = {"object": self.whole_object, "choices": choices, "usage": self._usage()}
-        return self._head | body
+        return self._head | self._opening | body
 
     def chunks(self, deltas: Sequence[CompletionDelta]) -> Iterator[Json]:
         """Each has one choice, which is all that most clients read."""
         for delta in deltas:
             self._generated += self._count(delta)
             for choice in self._stream_choices(delta):
-                chunk = {**self._head, "choices": [choice]}
+                chunk = {**self._head, **self._opening, "choices": [choice]}
+                self._opening = {}
                 if self._stream_options.continuous_usage_stats:
                     chunk["usage"] = self._usage()
                 yield chunk

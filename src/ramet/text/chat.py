@@ -34,6 +34,9 @@ def render_chat(
     ]
     opens_turn = options.add_generation_prompt is not False and not options.continue_final_message
     try:
+        source = tokenizer.pretrained.get_chat_template
+        if options.tools and "tools" not in source(options.chat_template, cast(Any, options.tools)):
+            raise ValueError("it has no place for tools")
         rendered = tokenizer.pretrained.apply_chat_template(
             messages,
             tools=cast(Any, options.tools),
