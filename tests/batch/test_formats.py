@@ -63,6 +63,41 @@ def test_a_malformed_csv_row_fails_alone(on_echo, tmp_path):
     assert "line 4: 3 cells, but the header has 2" in found[2]["error"]
 
 
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["prompt\tid", '"To be or not\t2', "foo\t3", 'bar is 5"\t4'],
+        ["id\tprompt", '1\t"opens', "", '2\tcloses"', '3\t"never closed'],
+        ["prompt\tid", '"Hamlet" is a play by\t1', '"a\t2"'],
+        ["prompt", '"Hamlet" is a play by'],
+    ],
+)
+def test_stray_quotes_in_a_tsv_are_text(on_echo, tmp_path, lines):
+    (source := tmp_path / "in.tsv").write_text("\n".join(lines))
+    assert " 0 errors" in on_echo(source, tmp_path / "out.jsonl").out
+    names, found = lines[0].split("\t"), read_jsonl(tmp_path / "out.jsonl")
+    assert ["\t".join(map(row.get, names)) for row in found] == [*filter(None, lines[1:])]
+
+
+@pytest.mark.parametrize("names", [("id", "prompt"), ("prompt", "id")])
+@pytest.mark.parametrize(
+    "prompts",
+    [
+        ["a\tb\r\nc\n\nd"],
+        ["def f():\n\treturn 1"],
+        ["Table:\na\tb\nc\td\nWhich?"],
+        ["a\tb\nc", "a\nb\tc", 'Only this shows "quoting"'],
+    ],
+)
+def test_a_quoted_tsv_keeps_tabs_and_line_breaks_in_its_cells(on_echo, tmp_path, names, prompts):
+    with (source := tmp_path / "in.tsv").open("w", newline="") as file:
+        writer = csv.DictWriter(file, names, dialect="excel-tab")
+        writer.writeheader()
+        writer.writerows({"id": 1, "prompt": prompt} for prompt in prompts)
+    on_echo(source, tmp_path / "out.jsonl")
+    assert [row["generated_text"] for row in read_jsonl(tmp_path / "out.jsonl")] == prompts
+
+
 def test_a_row_that_holds_the_word_prompt_is_not_taken_for_the_header(on_echo, tmp_path):
     (source := tmp_path / "in.csv").write_text("text,topic\na,mail\nb,messages\nc,mail\n")
     assert "has no header with" in on_echo(source, tmp_path / "out.jsonl", status=2).err

@@ -266,6 +266,15 @@ def test_a_state_of_format_version_1_is_opened(on_echo, echo, tmp_path):
     assert echo.asked == {"row 1": 1}
 
 
+def test_answers_are_not_joined_to_rows_that_were_split_otherwise(on_echo, tmp_path):
+    (source := tmp_path / "in.tsv").write_text('id\tnote\n0\t"a\n1\tb"\n2\tc\n3\td\n')
+    (state := tmp_path / ".out.csv.state").mkdir()
+    (state / "job.json").write_text(VERSION_1 % hashlib.sha256(source.read_bytes()).hexdigest())
+    pq.write_table(pa.table(VERSION_1_ROWS), state / "rows-000000.parquet")
+    job = source, tmp_path / "out.csv", "--template", "row {id}", "--max-tokens", 5
+    assert "would not line up" in on_echo(*job, status=2).err
+
+
 def test_a_model_has_the_fingerprint_of_format_version_1(command, source, tmp_path, monkeypatch):
     """Later releases must pass this as it stands."""
 

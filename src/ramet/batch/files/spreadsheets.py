@@ -1,15 +1,15 @@
 """Reads CSV as spreadsheets save it. Every cell stays text, so that 007 is not 7."""
 
 import csv
-from collections import deque
 from collections.abc import Collection, Iterator
+from functools import cache
 from itertools import chain, islice
 from typing import TYPE_CHECKING
 
 from ramet.api.errors import InvalidInputError
 from ramet.batch.files.location import Location
 from ramet.batch.files.records import ENCODING_ADVICE, Record, read_lines
-from ramet.rerank.files.rows import Line, column_name, is_undecodable
+from ramet.rerank.files.rows import Line, allow_long_cells, column_name, is_undecodable, split_rows
 
 if TYPE_CHECKING:
     from _csv import Reader
@@ -17,21 +17,35 @@ if TYPE_CHECKING:
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"
 _LINES_ABOVE_HEADER = 20
-_LONGEST_CELL = 2**26
 
 
 def read_csv(file: Location, encoding: str, known: Collection[str]) -> Iterator[Record]:
     """The header is the first line that names a `known` column. Titles above it are skipped."""
-    csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
+    allow_long_cells()
     lines = _decoded(file, encoding)
     top = list(islice(lines, _LINES_ABOVE_HEADER))
     if not any(line.strip() for _, line in top):
         return
     place, end, separator, header = _find_header(file, top, known)
     spaced = f"{separator} " in top[place][1]  # As people type it: id, prompt
-    for number, cells in _split(chain(top[end:], lines), separator, spaced):
-        if isinstance(cells, str):
-            yield Record(number, {}, f"{file.name}, line {number}: {cells}")
+    width = len(next(_reader([text for _, text in top[place:end]], separator)))
+    # Many programs write tabs between cells and quote nothing, so there a quote may be text.
+    tabbed = separator == "\t" or (separator == _NO_SEPARATOR and file.format == "tsv")
+
+    @cache
+    def is_quoted() -> bool:
+        rest = islice(_decoded(file, encoding), end, None)
+        return '"' in top[place][1] or _shows_quoting(rest, width)
+
+    def is_stray(texts: list[str], cells: list[str]) -> bool:
+        return separator == "\t" and _could_be_rows(texts, cells, width) and not is_quoted()
+
+    for number, texts, cells in split_rows(chain(top[end:], lines), separator, is_stray, spaced):
+        if cells is None and tabbed and texts[0].count(separator) >= width - 1:
+            cells = texts[0].rstrip("\r\n").split(separator)
+        if cells is None:
+            cause = f"a quote is out of place: {texts[0].strip()!r:.200}"
+            yield Record(number, {}, f"{file.name}, line {number}: {cause}")
         elif any(cell.strip() for cell in cells) or cells == [""]:
             row = dict(zip(header, chain(cells, [""] * len(header)), strict=False))
             fault = None
@@ -83,27 +97,24 @@ def _reader(texts: list[str], separator: str) -> "Reader":
     return csv.reader(texts, delimiter=separator, skipinitialspace=True)
 
 
-def _split(
-    lines: Iterator[Line], separator: str, spaced: bool
-) -> Iterator[tuple[int, list[str] | str]]:
-    """Each row's cells, or its fault. The lines that a stray quote swallowed are read again."""
-    again: deque[Line] = deque()
-    used: list[Line] = []
+def _could_be_rows(texts: list[str], cells: list[str], width: int) -> bool:
+    """Whether the lines that quotes made into these cells are whole rows if quotes are text."""
+    if '"' not in texts[0] or (len(texts) == 1 and len(cells) == width):
+        return False
+    # An indented line is more likely code in a cell than a row without its first cell.
+    indent = () if texts[0].startswith("\t") else "\t"
+    whole = [t.count("\t") == width - 1 and not t.startswith(indent) for t in texts if t.strip()]
+    ends_well = len(cells) == width and not whole[-1]
+    return whole[0] and not ends_well and sum(whole) > 0.75 * len(whole)  # A few may be ragged.
 
-    def feed() -> Iterator[str]:
-        while line := again.popleft() if again else next(lines, None):
-            used.append(line)
-            yield line[1]
 
-    while True:
-        try:
-            for cells in csv.reader(
-                feed(), delimiter=separator, skipinitialspace=spaced, strict=True
-            ):
-                yield used[0][0], cells
-                used.clear()
-            return
-        except csv.Error as error:
-            yield used[0][0], f"a quote is out of place ({error}): {used[0][1].strip()!r:.200}"
-            again.extendleft(reversed(used[1:]))
-            used.clear()
+def _shows_quoting(lines: Iterator[Line], width: int) -> bool:
+    """Whether a TSV has no quote out of place, and a row that only quoting explains."""
+    shown = False
+    for _, texts, cells in split_rows(lines, "\t"):
+        if cells is None:
+            return False
+        escaped = '""' in texts[0] and any('"' in cell for cell in cells)
+        if escaped or len(texts) > 1 or any("\t" in cell for cell in cells):
+            shown = shown or not _could_be_rows(texts, cells, width)
+    return shown

@@ -63,7 +63,7 @@ class State:
         if changes:
             raise InvalidInputError(
                 f"{output.location} belongs to a job that differs in {', '.join(changes)}; "
-                "repeat that job's command, or choose another output, or give --overwrite"
+                f"{_advice(changes)}. --overwrite discards its answers and runs every row again"
             )
         if delivered and not (options.retry_errors and saved["counts"]["errors"]):
             return Counts(**saved["counts"])
@@ -130,3 +130,17 @@ class State:
         with self._file.replacing(self._folder) as stream:
             stream.write(json.dumps(state | {"counts": counts and asdict(counts)}).encode())
         self._phase = phase
+
+
+def _advice(changes: list[str]) -> str:
+    if "input" in changes:
+        return (
+            "its answers fit only the input as it was. To keep them, put mended or new rows in "
+            "a file of their own, and run that to another output"
+        )
+    if "rows" in changes:
+        return (
+            "the release that began it split the same input into other rows, so its answers "
+            "would not line up. Choose another output"
+        )
+    return "repeat that job's command, or choose another output"

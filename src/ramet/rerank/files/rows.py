@@ -1,9 +1,11 @@
 """Reads a file's lines and cells, as programs and spreadsheets write them."""
 
+import csv
 import gzip
 import re
 import zlib
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from pathlib import Path
 
@@ -13,6 +15,8 @@ Line = tuple[int, str]
 Row = tuple[int, list[str]]
 
 _OPEN_QUOTE = r'"[^"]*+(?:""[^"]*+)*+'
+_STARTS_ROW = re.compile(r'[^\t"]*\t|"[^\t"]+"\t')
+_LONGEST_CELL = 2**26
 _NOT_UTF8 = re.compile("[\udc80-\udcff]")
 
 
@@ -57,37 +61,64 @@ def separator_of(first_line: str) -> str | None:
 
 
 def read_cells(lines: Iterable[Line], separator: str) -> Iterator[Row]:
-    """A cell loses its quotes only if it is quoted from end to end, as spreadsheets do it.
-
-    The csv module would let one of MS MARCO's stray quotes swallow the lines that follow.
-    """
+    """A cell loses its quotes only if it is quoted from end to end, as spreadsheets do it."""
     cell = re.compile(
         rf'(?:^|{separator})(?:({_OPEN_QUOTE})" *(?={separator}|$)|([^{separator}]*))'
     )
-    for number, line in _join_broken_cells(lines, separator):
-        cells = line.split(separator)
-        if '"' in line:
-            cells = [quoted[1:].replace('""', '"') or bare for quoted, bare in cell.findall(line)]
+
+    def is_stray(texts: list[str], cells: list[str]) -> bool:
+        return any(map(_STARTS_ROW.match, texts[1:]))
+
+    for number, texts, cells in split_rows(iter(lines), separator, is_stray):
+        if cells is None:
+            found = cell.findall(texts[0])
+            cells = [quoted[1:].replace('""', '"') or bare for quoted, bare in found]
         yield number, [text.strip() for text in cells]
 
 
-def _join_broken_cells(lines: Iterable[Line], separator: str) -> Iterator[Line]:
-    """Lines belong to an open quote if they close it before any of them looks like a row."""
-    opens = re.compile(rf"{separator}{_OPEN_QUOTE}$")
-    starts_row = re.compile(r'[^\t"]*\t|"[^\t"]+"\t')
-    inside = re.compile(rf'[^"]*+(?:""[^"]*+)*+(?P<closed>" *(?:{separator}.*)?)?')
-    held: list[Line] = []
-    for number, line in lines:
-        if held and not starts_row.match(line) and (part := inside.fullmatch(line)):
-            held.append((number, line))
-            if not part["closed"]:
-                continue
-            number, line, held = held[0][0], "\n".join(text for _, text in held), []
-        yield from held
-        held = [(number, line)] if '"' in line and opens.search(line) else []
-        if not held:
-            yield number, line
-    yield from held
+def allow_long_cells() -> None:
+    csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
+
+
+def split_rows(
+    lines: Iterator[Line],
+    separator: str,
+    is_stray: Callable[[list[str], list[str]], bool] | None = None,
+    spaced: bool = False,
+) -> Iterator[tuple[int, list[str], list[str] | None]]:
+    """Each row's number, lines and cells. A line with a stray quote has None for its cells.
+
+    The csv module alone would let such a quote swallow the lines that follow, so they are read
+    again. Two of them can pass for quoting: `is_stray` judges that by a row's lines and cells.
+    """
+    allow_long_cells()
+    again: deque[Line] = deque()
+
+    def feed(first: Line, used: list[Line]) -> Iterator[str]:
+        line: Line | None = first
+        while line:
+            used.append(line)
+            yield line[1] if line[1].endswith(("\r", "\n")) else f"{line[1]}\n"
+            line = again.popleft() if again else next(lines, None)
+
+    while line := again.popleft() if again else next(lines, None):
+        number, text = line
+        if not spaced and '"' not in text:
+            yield number, [text], bare.split(separator) if (bare := text.rstrip("\r\n")) else []
+            continue
+        used: list[Line] = []
+        reader = csv.reader(
+            feed(line, used), delimiter=separator, skipinitialspace=spaced, strict=True
+        )
+        try:
+            cells = next(reader)
+        except csv.Error:
+            cells = None
+        texts = [text for _, text in used]
+        if cells is None or (is_stray and is_stray(texts, cells)):
+            again.extendleft(reversed(used[1:]))
+            texts, cells = [text], None
+        yield number, texts, cells
 
 
 def column_name(cell: str) -> str:
