@@ -98,6 +98,14 @@ def test_a_quoted_tsv_keeps_tabs_and_line_breaks_in_its_cells(on_echo, tmp_path,
     assert [row["generated_text"] for row in read_jsonl(tmp_path / "out.jsonl")] == prompts
 
 
+def test_each_file_of_a_folder_spells_its_columns_its_own_way(on_echo, tmp_path):
+    (folder := tmp_path / "in").mkdir()
+    for number, text in enumerate(["id,prompt\n1,a", "Prompt;ID\nb;2", "Prompt,prompt\nx,c"]):
+        (folder / f"{number}.csv").write_text(text)
+    on_echo(folder, tmp_path / "out.jsonl")
+    assert [row["generated_text"] for row in read_jsonl(tmp_path / "out.jsonl")] == [*"abc"]
+
+
 def test_a_row_that_holds_the_word_prompt_is_not_taken_for_the_header(on_echo, tmp_path):
     (source := tmp_path / "in.csv").write_text("text,topic\na,mail\nb,messages\nc,mail\n")
     assert "has no header with" in on_echo(source, tmp_path / "out.jsonl", status=2).err

@@ -4,6 +4,7 @@ import hashlib
 from array import array
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import chain
 
 import numpy as np
 import pyarrow as pa
@@ -24,7 +25,7 @@ from ramet.batch.files.records import (
 from ramet.batch.files.spreadsheets import read_csv
 from ramet.batch.requests import CALL_COLUMNS, PARAMS_COLUMN, PROMPT_COLUMNS
 from ramet.batch.template import Template
-from ramet.batch.work import Work
+from ramet.batch.work import Row, Work
 from ramet.rerank.files.rows import column_name
 
 _DUPLICATES_SHOWN = 5
@@ -47,7 +48,7 @@ class Source:
         self.rows_at_once = min(_ROWS_AT_ONCE, 1 + _BYTES_AT_ONCE * self.rows // size)
         """To hold in memory, since a row may carry an image."""
         # By most rows, so that one malformed line does not decide it.
-        prompts = sum(rows_with[name] for name in self._spellings(PROMPT_COLUMNS).values())
+        prompts = sum(rows_with[name] for name in chain(*self._spellings(PROMPT_COLUMNS).values()))
         calls = min(rows_with["custom_id"], rows_with["body"])
         self.has_calls = self.format == "jsonl" and not template and calls > prompts
         """Whether it is an OpenAI Batch file."""
@@ -95,10 +96,10 @@ class Source:
     def works(self, wanted: bytes) -> Iterator[Work]:
         """The rows whose place in `wanted` is not zero, with only the columns that are read."""
         used = self._used.items()
-        records = self.records(list(self._used.values()))
+        records = self.records([*chain(*self._used.values())])
         for index, (record, is_wanted) in enumerate(zip(records, wanted, strict=False)):
             if is_wanted:
-                row = {name: record.row.get(spelled) for name, spelled in used}
+                row = {name: _first_held(record.row, spellings) for name, spellings in used}
                 yield Work(index, row, error=record.fault)
 
     def schema(self) -> pa.Schema:
@@ -155,11 +156,13 @@ class Source:
             raise InvalidInputError(f"no row can be read: {fault}")
         return rows_with, id_hashes
 
-    def _spellings(self, names: Sequence[str]) -> dict[str, str]:
-        """How the input spells each of those that it has: "Prompt" will do for "prompt"."""
-        loosely = {column_name(column): column for column in self.columns}
-        found = {n: n if n in self.columns else loosely.get(column_name(n)) for n in names}
-        return {name: column for name, column in found.items() if column is not None}
+    def _spellings(self, names: Sequence[str]) -> dict[str, list[str]]:
+        """How the files spell each that they have, best first: "Prompt" will do for "prompt"."""
+        loosely: dict[str, list[str]] = {}
+        for column in reversed(self.columns):
+            loosely.setdefault(column_name(column), []).append(column)
+        found = {name: loosely.get(column_name(name)) for name in names}
+        return {name: sorted(alike, key=name.__ne__) for name, alike in found.items() if alike}
 
     def _check_columns(self, templated: bool) -> None:
         missing = [name for name in self._needed if name not in self._used]
@@ -191,6 +194,13 @@ class Source:
             more = len(repeats) - _DUPLICATES_SHOWN
             shown = "; ".join(repeats[:_DUPLICATES_SHOWN]) + (f"; {more} more" if more > 0 else "")
             raise InvalidInputError(f"duplicate custom_id: {shown}")
+
+
+def _first_held(row: Row, names: list[str]) -> object:
+    for name in names:
+        if name in row:
+            return row[name]
+    return None
 
 
 def _stamp(file: Location) -> tuple[int, int]:
