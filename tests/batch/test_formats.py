@@ -188,6 +188,39 @@ def test_parquet_files_that_differ_in_columns_are_cut_into_parts(on_echo, tmp_pa
     assert found["extra"].to_pylist() == [None] * 5 + ["x"] + [None] * 6
 
 
+@pytest.mark.parametrize("pattern", ["", "*/*/*.parquet"])
+def test_partition_folders_are_text_columns(on_echo, tmp_path, pattern):
+    folder, keys = tmp_path / "above=1", ["007", None, "a/b é+"]
+    table = pa.table({"prompt": [*"abc"], "key": keys, "_day": ["1"] * 3})
+    pq.write_to_dataset(table, folder, partition_cols=["_day", "key"])
+    pq.write_table(
+        table.slice(0, 1).set_column(1, "key", [["own"]]), next(folder.rglob("*7")) / "z.parquet"
+    )
+    expected = [("a", "007"), ("a", "own"), ("b", None), ("c", "a/b é+")]
+    on_echo(folder / pattern, tmp_path / "out.parquet")
+    on_echo(folder / pattern, tmp_path / "out.jsonl", "--template", "{_day}")
+    for rows in (
+        pq.read_table(tmp_path / "out.parquet").to_pylist(),
+        read_jsonl(tmp_path / "out.jsonl"),
+    ):
+        assert [(row["prompt"], row["key"]) for row in rows] == expected
+        assert "above" not in rows[0]
+    assert {row["generated_text"] for row in rows} == {"1"}
+
+
+def test_a_partition_is_part_of_a_job_only_if_prompts_use_it(on_echo, tmp_path):
+    (folder := tmp_path / "in/lang=en").mkdir(parents=True)
+    write_jsonl(folder / "0.json", [{"prompt": "a"}, {"prompt": "b", "lang": "own"}])
+    passed = folder.parent, tmp_path / "passed.jsonl"
+    used = folder.parent, tmp_path / "used.jsonl", "--template", "{lang}"
+    on_echo(*passed)
+    on_echo(*used)
+    assert [row["lang"] for row in read_jsonl(passed[1])] == ["en", "own"]
+    folder.rename(folder.with_name("lang=fr"))
+    assert "0 rows ran now" in on_echo(*passed).out
+    assert "differs in partitions" in on_echo(*used, status=2).err
+
+
 def test_parquet_text_that_is_not_utf8_fails_its_row(on_model, tmp_path):
     prompts = pa.array([b"a", b"\xff"]).view(pa.string())
     pq.write_table(pa.table({"prompt": prompts}), source := tmp_path / "in.parquet")

@@ -44,6 +44,8 @@ def fingerprint(
     found: dict[str, Any] = {"input": source.digest(), "output_format": output_format}
     # Answers are saved by row number, and another release might count the same bytes otherwise.
     found["rows"] = source.rows
+    if partitions := source.partitions_digest():
+        found["partitions"] = partitions
     if config.base_url:  # The server may move, and its defaults are not ours.
         found["model"] = f"served {config.model}"
         params = config.default_params().model_dump(mode="json", exclude_unset=True)

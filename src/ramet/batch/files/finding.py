@@ -2,12 +2,15 @@
 
 import re
 from fnmatch import fnmatchcase
+from urllib.parse import unquote
 
 from ramet.api.errors import InvalidInputError
 from ramet.batch.files.location import KNOWN_ENDINGS, Location
 
 _WILDCARD = re.compile(r"[*?\[]")
 _ALL = ["**", "*"]
+_PARTITION = re.compile(r"([^=]+)=(.*)")
+_NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
 def find_files(given: Location) -> list[Location]:
@@ -38,6 +41,22 @@ def would_find(given: Location, file: Location) -> bool:
     return file.path == given.path or _is_match(*_split_glob(given), file)
 
 
+def partition_values(given: Location, file: Location) -> dict[str, str | None]:
+    """The columns that Hive, Spark and pandas keep in the names of `key=value` folders.
+
+    PyArrow's parser must either be told the keys or guess types, which makes 7 of 007.
+    """
+    if file.path == given.path:
+        return {}
+    root = given if file.path.startswith(f"{given.path}/") else _split_glob(given)[0]
+    pairs = filter(None, map(_PARTITION.fullmatch, _names_below(root, file)[:-1]))
+    return {unquote(at[1]): None if at[2] == _NULL_PARTITION else unquote(at[2]) for at in pairs}
+
+
+def _names_below(root: Location, file: Location) -> list[str]:
+    return file.path[len(root.path) + 1 :].split("/")
+
+
 def _split_glob(given: Location) -> tuple[Location, list[str]]:
     root = _WILDCARD.split(given.path)[0].rpartition("/")[0]
     return Location(given.system, root), given.path[len(root) + 1 :].split("/")
@@ -50,8 +69,10 @@ def _matches(root: Location, pattern: list[str]) -> list[Location]:
 
 def _is_match(root: Location, pattern: list[str], file: Location) -> bool:
     """Names that begin with a dot or an underscore are other programs' bookkeeping."""
-    names = file.path[len(root.path) + 1 :].split("/")
-    hidden = any(name.startswith((".", "_", "~$")) for name in names)
+    names = _names_below(root, file)
+    # As in Spark, _key=value is a partition.
+    plain = [name for name in names[:-1] if not (name.startswith("_") and "=" in name)]
+    hidden = any(name.startswith((".", "_", "~$")) for name in [*plain, names[-1]])
     return file.path.startswith(f"{root.path}/") and not hidden and _fits(names, pattern)
 
 

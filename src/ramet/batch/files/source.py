@@ -1,16 +1,17 @@
 """A job's input: its files, checked from end to end before any work starts."""
 
 import hashlib
+import json
 from array import array
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 
 import numpy as np
 import pyarrow as pa
 
 from ramet.api.errors import InvalidInputError, RametError
-from ramet.batch.files.finding import find_files
+from ramet.batch.files.finding import find_files, partition_values
 from ramet.batch.files.inference import infer_schema
 from ramet.batch.files.location import Location
 from ramet.batch.files.records import (
@@ -38,6 +39,12 @@ class Source:
         assert self.files[0].format is not None
         self.format = self.files[0].format
         self._encoding, self._stamps = encoding, [_stamp(file) for file in self.files]
+        self._partitions = [partition_values(location, file) for file in self.files]
+        if self.format == "parquet":  # A record may hold only some of its file's columns.
+            self._partitions = [
+                values and _lacking(parquet_schema(file).names, values)
+                for file, values in zip(self.files, self._partitions, strict=True)
+            ]
         self._reading = self._first_unchecked = 0  # Places among the files.
         self._needed: Sequence[str] = Template(template).columns if template else PROMPT_COLUMNS
         self.rows = 0
@@ -69,24 +76,29 @@ class Source:
         for place, file in enumerate(self.files):
             self._reading = place
             if self.format == "parquet":
-                yield from read_parquet(file, self.rows_at_once, wanted)
+                records = read_parquet(file, self.rows_at_once, wanted)
             elif self.format == "jsonl":
-                yield from read_jsonl(file, self._encoding)
+                records = read_jsonl(file, self._encoding)
             else:
-                yield from read_csv(file, self._encoding, self._needed)
+                records = read_csv(file, self._encoding, self._needed)
+            values = self._partitions[place]
+            yield from (_extended(record, values) for record in records) if values else records
 
     def for_json(self) -> Iterator[Record]:
         """Records with `json_text` or a `row`. Lines known to be good are not parsed again."""
-        if not self._all_json:
+        if not self._all_json or any(self._partitions):
             return self.records()
         lines = (line for file in self.files for line in json_lines(file, self._encoding))
         return (Record(number, {}, None, text) for number, text in lines)
 
     def tables(self, schema: pa.Schema) -> Iterator[pa.Table]:
         """The rows of Parquet files as they are stored, under the `schema` of all."""
-        for file in self.files:
+        for file, values in zip(self.files, self._partitions, strict=True):
             for batch in parquet_batches(file, self.rows_at_once):
                 held = dict(zip(batch.column_names, batch.columns, strict=True))
+                held |= {
+                    n: pa.repeat(pa.scalar(v, "string"), len(batch)) for n, v in values.items()
+                }
                 columns = [
                     held[name].cast(kind) if name in held else pa.nulls(len(batch), kind)
                     for name, kind in zip(schema.names, schema.types, strict=True)
@@ -107,6 +119,7 @@ class Source:
             return infer_schema(self.columns, lambda: (record.row for record in self.records()))
         try:
             schemas = [parquet_schema(file).remove_metadata() for file in self.files]
+            schemas.append(pa.schema(dict.fromkeys(chain(*self._partitions), pa.string())))
             unified = pa.unify_schemas(schemas, promote_options="permissive")
         except pa.ArrowException as error:
             raise InvalidInputError(f"the files of {self.location} disagree: {error}") from None
@@ -120,6 +133,12 @@ class Source:
                 while block := stream.read(1 << 20):
                     digest.update(block)
         return digest.hexdigest()
+
+    def partitions_digest(self) -> str | None:
+        """Of the folders' values that prompts are made from, if any. `digest` misses them."""
+        used = {*chain(*self._used.values())}
+        read = [{n: v for n, v in values.items() if n in used} for values in self._partitions]
+        return hashlib.sha256(json.dumps(read).encode()).hexdigest() if any(read) else None
 
     def check_unchanged(self) -> None:
         self._check_stamps(range(len(self.files)))
@@ -141,6 +160,7 @@ class Source:
         if self.format == "parquet":
             self.rows, self._all_json = sum(map(parquet_rows, self.files)), False
             rows_with.update(name for file in self.files for name in parquet_schema(file).names)
+            rows_with.update(chain(*self._partitions))
         else:
             for record in self.records():
                 self.rows += 1
@@ -194,6 +214,20 @@ class Source:
             more = len(repeats) - _DUPLICATES_SHOWN
             shown = "; ".join(repeats[:_DUPLICATES_SHOWN]) + (f"; {more} more" if more > 0 else "")
             raise InvalidInputError(f"duplicate custom_id: {shown}")
+
+
+def _lacking(columns: Iterable[str], values: Row) -> Row:
+    """A file's own column wins over a folder's name."""
+    held = set(map(column_name, columns))
+    return {name: value for name, value in values.items() if column_name(name) not in held}
+
+
+def _extended(record: Record, values: Row) -> Record:
+    if (record.fault and not record.row) or not (added := _lacking(record.row, values)):
+        return record
+    text = record.json_text
+    text = text and f"{text[:-1]}, {json.dumps(added, ensure_ascii=False)[1:]}"
+    return record._replace(row=record.row | added, json_text=text)
 
 
 def _first_held(row: Row, names: list[str]) -> object:
