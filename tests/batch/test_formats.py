@@ -8,6 +8,7 @@ import json
 
 import boto3
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -219,6 +220,13 @@ def test_a_partition_is_part_of_a_job_only_if_prompts_use_it(on_echo, tmp_path):
     folder.rename(folder.with_name("lang=fr"))
     assert "0 rows ran now" in on_echo(*passed).out
     assert "differs in partitions" in on_echo(*used, status=2).err
+
+
+def test_a_pandas_index_stays_an_index(on_echo, tmp_path):
+    pd.DataFrame({"prompt": [*"abc"]}, index=[5, 3, 9]).to_parquet(tmp_path / "in.parquet")
+    on_echo(tmp_path / "in.parquet", tmp_path / "out.parquet")
+    found = pd.read_parquet(tmp_path / "out.parquet")["generated_text"]
+    assert found.to_dict() == {5: "a", 3: "b", 9: "c"}
 
 
 def test_parquet_text_that_is_not_utf8_fails_its_row(on_model, tmp_path):

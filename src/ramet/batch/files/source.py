@@ -118,12 +118,12 @@ class Source:
         if self.format != "parquet":
             return infer_schema(self.columns, lambda: (record.row for record in self.records()))
         try:
-            schemas = [parquet_schema(file).remove_metadata() for file in self.files]
+            schemas = [parquet_schema(file) for file in self.files]
             schemas.append(pa.schema(dict.fromkeys(chain(*self._partitions), pa.string())))
             unified = pa.unify_schemas(schemas, promote_options="permissive")
         except pa.ArrowException as error:
             raise InvalidInputError(f"the files of {self.location} disagree: {error}") from None
-        return pa.schema([field.with_nullable(True) for field in unified])
+        return pa.schema([field.with_nullable(True) for field in unified], _pandas_index(unified))
 
     def digest(self) -> str:
         """Of the files' bytes, in order, so that a copy is the same input."""
@@ -214,6 +214,15 @@ class Source:
             more = len(repeats) - _DUPLICATES_SHOWN
             shown = "; ".join(repeats[:_DUPLICATES_SHOWN]) + (f"; {more} more" if more > 0 else "")
             raise InvalidInputError(f"duplicate custom_id: {shown}")
+
+
+def _pandas_index(schema: pa.Schema) -> dict[str, str] | None:
+    """Metadata by which pandas knows an unnamed index that it stored as a column."""
+    known = schema.pandas_metadata or {}
+    if "__index_level_0__" not in (index := known.get("index_columns", [])):
+        return None
+    columns = [column for column in known["columns"] if column.get("field_name") in index]
+    return {"pandas": json.dumps({"index_columns": index, "columns": columns})}
 
 
 def _lacking(columns: Iterable[str], values: Row) -> Row:

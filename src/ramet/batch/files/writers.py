@@ -83,7 +83,7 @@ class Writer:
 
     def _write_parquet(self, stream: pa.NativeFile, groups: Iterable[tuple[bytes, ...]]) -> None:
         assert self._added is not None
-        schema = pa.schema([*self._inputs, *self._added])
+        schema = pa.schema([*self._inputs, *self._added], self._inputs.metadata)
         with pq.ParquetWriter(stream, schema) as parquet:
             for group in groups:
                 answers = pa.Table.from_pylist([*map(read_json, group)], self._added)
