@@ -171,11 +171,26 @@ def test_no_answer_to_a_changed_row_is_saved(on_echo, echo, tmp_path):
 def test_retry_errors_runs_only_the_failed_rows(on_echo, echo, source, tmp_path, name):
     echo.script = lambda text, attempt: (400, {}, "") if text[-1] == "7" and attempt == 1 else None
     job = source, tmp_path / name, *SMALL
-    assert "6 errors" in on_echo(*job).out
+    printed = on_echo(*job)
+    assert "6 errors" in printed.out and "--retry-errors" in printed.err
     assert "6 errors, 108 input tokens, 162 generated tokens; 0 rows ran" in on_echo(*job).out
     assert "0 errors, 120 input tokens" in on_echo(*job, "--retry-errors").out
     assert_whole(job[1], echo)
     assert echo.asked.total() == ROWS + 6 and not [*tmp_path.rglob("rows-*")]
+
+
+@pytest.mark.parametrize(
+    "bad", ['{"prompt": "b",}', '{"custom_id": "b", "url": "/v1/embeddings", "body": {}}']
+)
+def test_a_retry_is_not_advised_for_a_bad_row(on_echo, tmp_path, bad):
+    call = {"custom_id": "a", "url": "/v1/completions", "body": {"prompt": "a"}}
+    good = json.dumps(call if "url" in bad else call["body"])
+    (source := tmp_path / "in.jsonl").write_text(f"{good}\n{bad}")
+    advice = on_echo(*(job := (source, tmp_path / "out.jsonl"))).err
+    assert "--retry-errors" not in advice and "a file of its own" in advice
+    source.write_text(good)
+    refusal = on_echo(*job, "--retry-errors", status=2).err
+    assert "a file of their own" in refusal and "discards its answers" in refusal
 
 
 def test_a_job_whose_every_row_fails_is_a_failure(on_echo, echo, source, tmp_path):

@@ -129,7 +129,8 @@ def test_bad_rows_fail_alone(on_model, llm, tmp_path):
 def test_a_longer_context_mends_rows_only_with_retry_errors(on_model, tmp_path):
     source = write_jsonl(tmp_path / "in.jsonl", [{"prompt": "a"}, {"prompt": "x" * 100}])
     job = source, tmp_path / "out.jsonl", "--max-tokens", 2, "--max-model-len"
-    assert "1 errors" in on_model(*job, 64).out
+    printed = on_model(*job, 64)
+    assert "1 errors" in printed.out and "--retry-errors" in printed.err
     assert "differs in max_model_len" in on_model(*job, 128, status=2).err
     summary = on_model(*job, 128, "--retry-errors", "--kv-cache-tokens", 512).out
     assert "0 errors" in summary and "1 rows ran now" in summary

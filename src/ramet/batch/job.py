@@ -46,6 +46,8 @@ class FileJob:
         )
         self.rows_run = 0
         """In this run."""
+        self.bad_rows = 0
+        """Those of this run that would fail again, however often they ran."""
         self.first_error: str | None = None
 
     def run(self, runner: Runner, progress: Callable[[int], None] = lambda done: None) -> Counts:
@@ -90,6 +92,8 @@ class FileJob:
     def _entry(self, work: Work) -> Entry:
         if work.error and not self.first_error:
             self.first_error = f"row {work.index + 1}: {work.error}"
+        if work.error and work.error_code == "invalid_request":
+            self.bad_rows += "max_model_len" not in work.error  # A retry may raise that.
         found = work.answer or {}
         if self.source.has_calls:
             usage, row = found.get("usage") or {}, _batch_line(work)

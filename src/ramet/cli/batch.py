@@ -21,6 +21,15 @@ from ramet.cli.flags import with_settings_flags
 from ramet.cluster.extras import require_extra
 from ramet.protocol.rerank_options import RerankOptions
 
+_RETRY_ADVICE = (
+    "--retry-errors runs the failed rows again, unchanged. That helps if the engine or server "
+    "failed, or with a larger --max-model-len."
+)
+_MENDING_ADVICE = (
+    "If a row itself is at fault, mend a copy in a file of its own, and run that to another "
+    "output: this job cannot go on with a changed input."
+)
+
 
 @with_settings_flags
 def batch(
@@ -87,8 +96,11 @@ def batch(
         f"{counts.generated_tokens} generated tokens; {job.rows_run} rows ran now"
     )
     if counts.errors:
-        example = f" One is {job.first_error}" if job.first_error else ""
-        print(f"--retry-errors runs the failed rows again.{example}", file=sys.stderr)
+        if job.first_error:
+            print(f"One error is {job.first_error}", file=sys.stderr)
+        if job.bad_rows < counts.errors:
+            print(_RETRY_ADVICE, file=sys.stderr)
+        print(_MENDING_ADVICE, file=sys.stderr)
     if counts.errors == counts.rows:
         raise RametError("every row failed")
 
