@@ -87,7 +87,9 @@ def test_stray_quotes_in_a_tsv_are_text(on_echo, tmp_path, lines):
         ["a\tb\r\nc\n\nd"],
         ["def f():\n\treturn 1"],
         ["Table:\na\tb\nc\td\nWhich?"],
-        ["a\tb\nc", "a\nb\tc", 'Only this shows "quoting"'],
+        ["a\tb\nc", "a\nb\tc"],
+        ['"a"\t1\nc', '"a"\n1\tc'],
+        ["a\t2\nc", "a\n2\tc", 'Only this shows "quoting"'],
     ],
 )
 def test_a_quoted_tsv_keeps_tabs_and_line_breaks_in_its_cells(on_echo, tmp_path, names, prompts):

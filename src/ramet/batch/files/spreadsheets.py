@@ -1,6 +1,7 @@
 """Reads CSV as spreadsheets save it. Every cell stays text, so that 007 is not 7."""
 
 import csv
+import re
 from collections.abc import Collection, Iterator
 from functools import cache
 from itertools import chain, islice
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"
 _LINES_ABOVE_HEADER = 20
+_NO_NUMBER = re.compile(r"\D+")
 
 
 def read_csv(file: Location, encoding: str, known: Collection[str]) -> Iterator[Record]:
@@ -99,13 +101,20 @@ def _reader(texts: list[str], separator: str) -> "Reader":
 
 def _could_be_rows(texts: list[str], cells: list[str], width: int) -> bool:
     """Whether the lines that quotes made into these cells are whole rows if quotes are text."""
-    if '"' not in texts[0] or (len(texts) == 1 and len(cells) == width):
+    fits = len(cells) == width
+    if '"' not in texts[0] or (fits and (len(texts) == 1 or any('"' in cell for cell in cells))):
         return False
-    # An indented line is more likely code in a cell than a row without its first cell.
-    indent = () if texts[0].startswith("\t") else "\t"
-    whole = [t.count("\t") == width - 1 and not t.startswith(indent) for t in texts if t.strip()]
-    ends_well = len(cells) == width and not whole[-1]
-    return whole[0] and not ends_well and sum(whole) > 0.75 * len(whole)  # A few may be ragged.
+
+    def is_row(text: str) -> bool:
+        own = text.rstrip("\r\n").split("\t")
+        # An indented line is more likely code in a cell, and a column of numbers has no words.
+        pairs = zip(cells if fits else (), own, strict=False)
+        odd = any(cell.isdigit() and _NO_NUMBER.fullmatch(other) for cell, other in pairs)
+        return len(own) == width and not odd and bool(own[0] or not cells[0])
+
+    whole = [is_row(text) for text in texts if text.strip()]
+    ends_in_a_cell = fits and not whole[-1]
+    return whole[0] and not ends_in_a_cell and sum(whole) > 0.75 * len(whole)  # Some may be ragged.
 
 
 def _shows_quoting(lines: Iterator[Line], width: int) -> bool:
