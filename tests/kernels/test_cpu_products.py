@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from ramet.kernels.cpu_linear import PackedMatrix, multiply
+from ramet.kernels.cpu_linear import Packable, multiply, multiply_packable, pack
 from support.kernels import needs_fbgemm
 
 
@@ -26,25 +26,20 @@ def test_every_form_gives_the_product(monkeypatch, capability, outputs):
 def test_a_packed_matrix_loses_nothing(shape, spread):
     generator = torch.Generator().manual_seed(0)
     weight = (spread * torch.randn(shape, generator=generator)).bfloat16().float()
-    packed = PackedMatrix(weight.clone())
-    assert packed.pack()
-    packed.matrix.zero_()
-    assert torch.equal(packed.multiply(torch.eye(shape[1])), weight.T)
+    packable = Packable(torch.zeros(shape), pack(weight))
+    assert torch.equal(packable.packed.unpacked(), weight)
+    assert torch.equal(multiply_packable(torch.eye(shape[1]), packable), weight.T)
     for rows in (0, 1, 131):
         x = torch.randn(rows, shape[1], generator=generator)
         bias = spread * torch.randn(shape[0], generator=generator)
         exact = x.double() @ weight.double().T + bias
         torch.testing.assert_close(
-            packed.multiply(x, bias), exact.float(), atol=1e-4 * spread, rtol=1e-5
+            multiply_packable(x, packable, bias), exact.float(), atol=1e-4 * spread, rtol=1e-5
         )
-    packed.matrix[-1:] = weight[-1:] = -2 * weight[-1:]
-    packed.note_written(packed.matrix[-1:])
-    assert packed.pack()
-    assert torch.equal(packed.multiply(torch.eye(shape[1])), weight.T)
 
 
 @pytest.mark.parametrize("misfit", [1 + 2**-12, 2**-20 + 2**-36, torch.nan, torch.inf])
 def test_one_value_that_would_change_keeps_a_matrix_unpacked(misfit):
     weight = torch.ones(300, 500)
     weight[-1, -1] = misfit
-    assert not PackedMatrix(weight).pack()
+    assert pack(weight) is None

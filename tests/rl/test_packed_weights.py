@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import save_file
 
 from ramet import LLM
-from ramet.kernels.cpu_linear import PackedMatrix
+from ramet.kernels.cpu_linear import pack
 from ramet.runner import host_weights
 from support.kernels import needs_fbgemm
 from support.policies import PARAMS, PROMPTS, assert_same, save_policies
@@ -38,28 +38,28 @@ def test_they_survive_updates_and_sleep(family, tmp_path, on_cpu, monkeypatch):
         lambda llm: (llm.sleep(2), llm.wake_up(), llm.update_weights(old)),
     ]
 
-    def run(pack):
+    def run(packer):
         packed = []
         monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
 
         def counted(matrix):
-            packed.append(fits := pack(matrix))
+            packed.append(fits := packer(matrix))
             return fits
 
-        monkeypatch.setattr(PackedMatrix, "pack", counted)
+        monkeypatch.setattr(host_weights, "pack", counted)
         with LLM(policies.old, **on_cpu) as llm:
             results = [(step(llm), llm.generate(PROMPTS, PARAMS))[1] for step in steps]
-        return results, sum(packed)
+        return results, sum(map(bool, packed))
 
-    results, packings = run(PackedMatrix.pack)
-    for result, expected in zip(results, run(lambda self: False)[0], strict=True):
+    results, packings = run(pack)
+    for result, expected in zip(results, run(lambda matrix: None)[0], strict=True):
         assert_same(result, expected)
-    assert packings == 9 + 9 + 9 + 8 + 0 + 9  # After each step. Float32 values do not fit.
+    assert packings == 9 + 1 + 9 + 0 + 0 + 9  # After each step. Float32 values do not fit.
 
 
 def test_an_interrupted_packing_is_taken_up_again(tmp_path, on_cpu, monkeypatch):
     policies = save_policies("qwen3", tmp_path)
-    weights, pack, calls = in_16_bits(policies.new_weights), PackedMatrix.pack, iter(range(3))
+    weights, calls = in_16_bits(policies.new_weights), iter(range(3))
 
     def interrupted(matrix):
         if next(calls, None) is None:
@@ -73,7 +73,7 @@ def test_an_interrupted_packing_is_taken_up_again(tmp_path, on_cpu, monkeypatch)
         llm.generate(PROMPTS, PARAMS)
         llm.update_weights(weights)
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(PackedMatrix, "pack", interrupted)
+            patch.setattr(host_weights, "pack", interrupted)
             patch.setattr(host_weights, "MOST_THREADS", 1)
             llm.generate(PROMPTS, PARAMS)
         assert_same(llm.generate(PROMPTS, PARAMS), expected)

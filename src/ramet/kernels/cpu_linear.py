@@ -1,8 +1,8 @@
 """Matrix products in floats through PyTorch, by whichever of its libraries a CPU runs fastest."""
 
 import math
+from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -14,56 +14,41 @@ UNDERFLOW = 2.0**-25  # The most that a float16 loses of a value too small for i
 CHECKED_VALUES = 2**17  # At a time, so that they stay in the cache.
 
 
-class PackedMatrix:
-    """A float32 weight that FBGEMM reads in 16 bits, and still multiplies in float32.
+@dataclass(frozen=True, slots=True)
+class Packed:
+    """A float32 matrix that FBGEMM reads in 16 bits, and still multiplies in float32.
 
     Checkpoints in bf16 or fp16 fit float16 once a power of two fills its range: only values below
     2**-31 of a matrix's largest lose bits. Half the bytes make a decode about twice as fast.
     """
 
-    def __init__(self, matrix: Tensor) -> None:
-        self.matrix = matrix  # [outputs, inputs]. While it is packed, only rewritten rows count.
-        self._packed: tuple[torch.ScriptObject, Tensor] | None = None  # With its scale.
-        self._rewritten = np.zeros(len(matrix), np.bool_)
+    halves: torch.ScriptObject
+    scale: Tensor  # []
 
-    @property
-    def outdated(self) -> bool:
-        """Then it must be packed again before it is used."""
-        return self._packed is not None and bool(self._rewritten.any())
+    def unpacked(self) -> Tensor:
+        matrix: Tensor = torch.ops.quantized.linear_unpack_fp16(self.halves)[0]
+        return matrix.mul_(self.scale)
 
-    def note_written(self, part: Tensor) -> None:
-        """`part` is some rows of `matrix`, or else lies after it."""
-        first = (part.data_ptr() - self.matrix.data_ptr()) // self.matrix[0].nbytes
-        self._rewritten[first : first + part.numel() // self.matrix.shape[1]] = True
-        if self._rewritten.all():
-            self.discard()
 
-    @torch.inference_mode()
-    def pack(self) -> bool:
-        """Returns whether it is packed."""
-        if self.outdated:
-            self._unpack()
-        if self._packed is None and (scale := _scale_that_fits(self.matrix)):
-            packed = torch.ops.quantized.linear_prepack_fp16(self.matrix / scale, None)
-            self._rewritten[:] = False
-            self._packed = packed, self.matrix.new_tensor(scale)
-        return self._packed is not None
+@dataclass(eq=False, slots=True)
+class Packable:
+    matrix: Tensor  # [outputs, inputs]
+    packed: Packed | None = None  # If it is there, it is read in place of `matrix`.
 
-    def discard(self) -> None:
-        self._packed = None
 
-    def multiply(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        if self._packed is None:
-            return multiply(x, self.matrix, bias)
-        packed, scale = self._packed
-        product = torch.ops.quantized.linear_dynamic_fp16.default(x * scale, packed)
-        return product if bias is None else product.add_(bias)
+def pack(matrix: Tensor) -> Packed | None:
+    """None if its values do not fit, or nothing would read them."""
+    if not (scale := _scale_that_fits(matrix)):
+        return None
+    halves = torch.ops.quantized.linear_prepack_fp16(matrix / scale, None)
+    return Packed(halves, matrix.new_tensor(scale))
 
-    def _unpack(self) -> None:
-        assert self._packed is not None
-        (packed, scale), kept = self._packed, torch.from_numpy(~self._rewritten)
-        self.matrix[kept] = torch.ops.quantized.linear_unpack_fp16(packed)[0][kept] * scale
-        self.discard()
+
+def multiply_packable(x: Tensor, weight: Packable, bias: Tensor | None = None) -> Tensor:
+    if (packed := weight.packed) is None:
+        return multiply(x, weight.matrix, bias)
+    product = torch.ops.quantized.linear_dynamic_fp16.default(x * packed.scale, packed.halves)
+    return product if bias is None else product.add_(bias)
 
 
 def _scale_that_fits(matrix: Tensor) -> float | None:

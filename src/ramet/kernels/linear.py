@@ -14,7 +14,7 @@ from torch import Tensor
 from ramet.kernels import launch
 from ramet.kernels.activation import gated, swiglu
 from ramet.kernels.bulk_linear import BulkTile, bulk_linear
-from ramet.kernels.cpu_linear import PackedMatrix, multiply
+from ramet.kernels.cpu_linear import Packable, multiply, multiply_packable
 from ramet.kernels.launch import await_previous, prefetch_rows
 from ramet.kernels.linear_tiles import LARGE, Tile, choose_resident_tile, choose_tile
 from ramet.kernels.product import Product
@@ -34,7 +34,7 @@ class Linear:
     input_format: Format | None = None  # Default: the weight's dtype.
     # A float32 1 on the GPU, if both sides are FP8. cuBLAS takes it in place of their scales.
     one: Tensor | None = None
-    packed: PackedMatrix | None = None  # If so, the plain form must read the weight through it.
+    packable: Packable | None = None  # The weight again, as a CPU must read it.
 
     @property
     def takes(self) -> Format:
@@ -99,8 +99,8 @@ def _start_in_library(x: Rows, linear: Linear) -> Product:
 
 def project_plain(x: Rows, linear: Linear) -> Tensor:
     weight = linear.weight
-    if linear.packed:
-        return linear.packed.multiply(x.values, linear.bias)
+    if linear.packable:
+        return multiply_packable(x.values, linear.packable, linear.bias)
     if weight.scales is None:
         return multiply(x.values, weight.values, linear.bias)
     if x.scales is None or weight.blockwise:

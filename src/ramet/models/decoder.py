@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ramet.kernels.attention import Attend
 from ramet.kernels.attention_work import AttentionRule
+from ramet.kernels.cpu_linear import multiply_packable
 from ramet.kernels.experts import mix
 from ramet.kernels.kv_cache import LayerCache
 from ramet.kernels.linear import Linear, add_projection, project, project_gated
@@ -29,7 +30,7 @@ class Decoder(ABC):
     """In two halves: the body for every token, and the tail only for positions that are read."""
 
     def __init__(self, weights: Weights) -> None:
-        self._output = weights.packed_output
+        self._output = weights.packable_output
 
     @abstractmethod
     def body(
@@ -54,7 +55,7 @@ class Decoder(ABC):
         """Write float32 logits, never rounded to 16 bits on the way."""
         output = self._output.matrix
         if output.is_cpu:
-            out.copy_(self._output.multiply(states.float()))
+            out.copy_(multiply_packable(states.float(), self._output))
         elif output.dtype == torch.float32:
             torch.mm(states.float(), output.T, out=out)
         else:

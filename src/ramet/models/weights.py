@@ -6,7 +6,7 @@ from functools import cached_property
 
 from torch import Tensor
 
-from ramet.kernels.cpu_linear import PackedMatrix
+from ramet.kernels.cpu_linear import Packable
 from ramet.kernels.experts import Experts
 from ramet.kernels.linear import Linear
 from ramet.kernels.norm import Norm
@@ -48,18 +48,18 @@ class Weights:
     places: dict[str, Place]
     embedding: Tensor  # [vocabulary, hidden]
     output: Tensor  # [outputs, hidden]
-    packed_layers: Sequence[PackedMatrix] = ()  # Nothing else reads their matrices.
+    packable: Sequence[Packable] = ()  # Nothing else reads their matrices.
 
     @cached_property
-    def packed_output(self) -> PackedMatrix:
-        return PackedMatrix(self.output)
+    def packable_output(self) -> Packable:
+        return Packable(self.output)
 
 
 class OwnWeights(Weights):
     def __init__(self, spec: ModelSpec, shard: Shard, precision: Precision, places: Places) -> None:
         self._spec, self._shard, self._places = spec, shard, places
         self._dtype, self.places = precision.activations, places.by_name
-        self.packed_layers: list[PackedMatrix] = []
+        self.packable: list[Packable] = []
         table = (spec.vocab_size, spec.hidden_size)
         if spec.tied_embeddings:
             self.output = self.embedding = places.whole(EMBEDDING_NAME, table, precision.output)
@@ -67,6 +67,7 @@ class OwnWeights(Weights):
             name = CLASSES_NAME if spec.classes else OUTPUT_NAME
             self.output = places.whole(name, (spec.output_size, table[1]), precision.output)
             self.embedding = places.whole(EMBEDDING_NAME, table, self._dtype)
+            self.packable.append(self.packable_output)
         self.layers = [self._layer(index) for index in range(spec.layers)]
         self.final_norm = self._norm("model.norm", spec.hidden_size)
 
@@ -113,8 +114,8 @@ class OwnWeights(Weights):
         linear = self._places.linear(prefix, parts, inputs, biased)
         if linear.weight.scales is not None or not linear.weight.values.is_cpu:
             return linear
-        self.packed_layers.append(packed := PackedMatrix(linear.weight.values))
-        return replace(linear, packed=packed)
+        self.packable.append(packable := Packable(linear.weight.values))
+        return replace(linear, packable=packable)
 
     def _norm(self, name: str, width: int) -> Norm:
         return self._places.norm(name, width, self._spec.norm_epsilon)

@@ -99,12 +99,11 @@ class Runner:
         self.limits = assembly.limits(sizes.max_model_len, slots, tokenizer)
 
         self._weight_region, scratch = Region(device, weight_count.used), Scratch(device)
-        self._regions = {"weights": [], "kv_cache": scratch.regions}
+        # Sleep has nowhere to move a CPU's weights.
+        self._regions = {"weights": [self._weight_region] * on_gpu, "kv_cache": scratch.regions}
         self._weight_region.use_huge_pages()
         weights = assembly.weights(self._weight_region.allocate)
-        if on_gpu:
-            self._regions["weights"].append(self._weight_region)
-        else:  # Sleep has nowhere to move them.
+        if not on_gpu:
             self._host_weights = HostWeights(weights, self._weight_region)
         self._ledger = assembly.load(weights)
 
@@ -203,7 +202,8 @@ class Runner:
             for region in self._regions[tag]:
                 region.map()
                 if region in self._on_host:
-                    region.bytes.copy_(self._on_host.pop(region))
+                    region.bytes.copy_(self._on_host[region])
+                    del self._on_host[region]  # Only now, so that a failed wake can be repeated.
             if tag == "kv_cache":
                 self._state.clear()
             self._queue.drain()
