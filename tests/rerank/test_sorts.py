@@ -1,11 +1,14 @@
 """With a perfect judge, every sort finds the true top k."""
 
+import time
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ramet import Reranker
+from ramet.front.intake import Intake
 from ramet.rerank import RerankSettings, RerankWarning
 from ramet.rerank.methods import choose_sort
 from support.scripted_llm import ScriptedLLM, graded, perfect_judge
@@ -123,6 +126,18 @@ def test_the_sorts_of_many_queries_share_batches(chat_llm):
     Reranker(alone, "setwise").rank("query", graded(range(8)))
     assert len(llm.requests) == 16 * len(alone.requests)
     assert len(llm.batches) <= 2 * len(alone.batches)
+
+
+def test_a_slow_tokenizer_changes_no_batch(chat_llm, monkeypatch):
+    def run():
+        chat_llm.reset_prefix_cache()
+        steps = chat_llm.stats().steps
+        ranking = Reranker(chat_llm).rank("query", graded(range(60)))
+        return [hit.score for hit in ranking], chat_llm.stats().steps - steps
+
+    expected, score = run(), Intake.score_labels
+    monkeypatch.setattr(Intake, "score_labels", lambda *given: time.sleep(0.1) or score(*given))
+    assert run() == expected
 
 
 def test_work_starts_small_and_only_so_much_of_it_is_held(chat_llm):

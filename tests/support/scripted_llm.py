@@ -5,6 +5,7 @@ import re
 import numpy as np
 
 from ramet.api.messages import Finish, Scores, Tokens
+from ramet.api.stats import Stats
 from ramet.front.intake import Intake
 
 
@@ -27,11 +28,14 @@ class ScriptedLLM:
     def texts(self):
         return [self._decode(prompt) for prompt in self.prompts]
 
+    def stats(self):
+        return Stats(waiting_requests=sum(len(job.requests) for job in self._waiting))
+
     def run(self, feed):
-        waiting = []
+        waiting = self._waiting = []
         while (jobs := feed(not waiting)) is not None:
             waiting += jobs
-            self.most_waiting = max(self.most_waiting, sum(len(job.requests) for job in waiting))
+            self.most_waiting = max(self.most_waiting, self.stats().waiting_requests)
             if waiting and not jobs:
                 self._answer(waiting.pop(len(waiting) // 2))  # Jobs may end in any order.
 

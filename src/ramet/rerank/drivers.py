@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from ramet.llm import LLM
 
 _BATCHES_AHEAD = 4  # More than one step can use. Taking more would delay the first step.
+_ENOUGH_WAITING = 256  # Prompts: more than a step takes.
 
 
 def run_blocking(llm: "LLM", rounds: Rounds) -> None:
@@ -26,7 +27,9 @@ def run_blocking(llm: "LLM", rounds: Rounds) -> None:
         while len(building) < _BATCHES_AHEAD and (batch := rounds.take()):
             building.append((batch, builder.submit(rounds.ask, batch.questions)))
         ready: list[Job[Any]] = []
-        while building and (building[0][1].done() or (idle and not ready)):
+        # Waits for them, since batches that depended on timing would round differently in each run.
+        wanted = 1 if idle else 2 * (llm.stats().waiting_requests < _ENOUGH_WAITING)
+        while building and len(ready) < wanted:
             batch, future = building.popleft()
             ready.append(future.result())
             running[ready[-1]] = batch
