@@ -4,6 +4,7 @@ import sys
 import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -252,9 +253,10 @@ class LLM(FrontDoor):
     ) -> list[Result]:
         if len(portions) == 1:
             return [self._finish(build(portions[0]), use_tqdm)]
-        with PortionFeed(portions, build, lambda: self.stats().waiting_requests) as feed:
+        abort = partial(self._collector.abort, error=EngineError("another portion has failed"))
+        with PortionFeed(portions, build, lambda: self.stats().waiting_requests, abort) as feed:
             self._run(feed, use_tqdm, feed.requests)
-        return [job.result() for job in feed.jobs]
+        return feed.results()
 
     def _run(self, feed: Feed, use_tqdm: bool, expected_requests: int = 0) -> None:
         with self._turn() as engine, _progress_bar(use_tqdm, expected_requests) as bar:

@@ -56,6 +56,6 @@ def test_a_text_without_tokens_is_named_and_leaves_nothing_running(byte_llm, mon
     monkeypatch.setattr(
         byte_llm.intake.tokenizer, "encode", lambda texts, _: encode([t.strip() for t in texts])
     )
-    with pytest.raises(InvalidInputError, match="counting from prompt 3, prompt 1 is empty"):
+    with pytest.raises(InvalidInputError, match=r"^prompt 4 is empty"):
         byte_llm.generate([*TEXTS[:4], " ", *TEXTS[4:]], SEEDED)
-    assert byte_llm.stats().held_slots == 0
+    assert byte_llm.stats().held_slots == 0 < byte_llm.stats().cached_slots

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from itertools import chain
 from queue import SimpleQueue
 from typing import Any, Self
 
@@ -36,30 +37,44 @@ class PortionFeed[Result]:
     """
 
     def __init__(
-        self, portions: list[Any], build: Callable[[Any], Job[Result]], waiting: Callable[[], int]
+        self,
+        portions: list[Any],
+        build: Callable[[Any], Job[Result]],
+        waiting: Callable[[], int],  # The engine's requests that have not begun.
+        abort: Callable[[Job[Result]], None],
     ) -> None:
-        """`waiting` counts the engine's requests that have not begun."""
-        self._portions, self._waiting = portions, waiting
-        self._first = build(portions[0])  # Checks all that the portions have in common.
-        self.requests = len(self._first.requests) // len(portions[0]) * sum(map(len, portions))
-        self.jobs: list[Job[Result]] = []
+        self._portions, self._build, self._waiting, self._abort = portions, build, waiting, abort
+        first = build(portions[0])  # Checks all that the portions have in common.
+        self.requests = len(first.requests) // len(portions[0]) * sum(map(len, portions))
+        self._started: list[Job[Result]] = []
         self._built: SimpleQueue[Job[Result] | Exception] = SimpleQueue()
+        self._built.put(first)
         self._unbuilt = portions[1:]
+        self._error: Exception | None = None
         # A plain thread, since an executor refuses work once the main thread has ended.
-        self._builder = threading.Thread(target=self._build_all, args=[build], name="ramet-intake")
+        self._builder = threading.Thread(target=self._build_all, name="ramet-intake")
 
     def __call__(self, idle: bool) -> list[Job[Result]] | None:
-        if not self.jobs:
-            self.jobs.append(self._first)
-        elif len(self.jobs) == len(self._portions):
+        started = self._started
+        if len(started) == len(self._portions):
             return None
-        elif self._waiting() >= len(self.jobs[-1].requests):
+        if started and self._waiting() >= len(started[-1].requests):
             return []
-        elif any(job.error for job in self.jobs):
+        following = next((job.error for job in started if job.error), None) or self._built.get()
+        if isinstance(following, Exception):
+            self._error = following
+            for job in started:
+                self._abort(job)
             return None
-        else:
-            self.jobs.append(self._next())
-        return self.jobs[-1:]
+        started.append(following)
+        return [following]
+
+    def results(self) -> list[Result]:
+        if isinstance(self._error, InvalidInputError):  # A text gave no ids, or unknown ones.
+            self._build([*chain.from_iterable(self._portions)])  # Names the prompt's true place.
+        if self._error:
+            raise self._error
+        return [job.result() for job in self._started]
 
     def __enter__(self) -> Self:
         self._builder.start()
@@ -69,28 +84,22 @@ class PortionFeed[Result]:
         self._unbuilt.clear()
         self._builder.join()
 
-    def _build_all(self, build: Callable[[Any], Job[Result]]) -> None:
+    def _build_all(self) -> None:
         try:
             for portion in self._unbuilt:
-                self._built.put(build(portion))
+                self._built.put(self._build(portion))
         except Exception as error:
             self._built.put(error)
-
-    def _next(self) -> Job[Result]:
-        built = self._built.get()
-        if isinstance(built, InvalidInputError):  # An odd tokenizer: no tokens, or unknown ones.
-            before = sum(map(len, self._portions[: len(self.jobs)]))
-            raise InvalidInputError(f"counting from prompt {before}, {built}")
-        if isinstance(built, Exception):
-            raise built
-        return built
 
 
 def _must_fit(text: Any, context: int) -> bool:
     if type(text) is not str:
         return False
-    try:
-        size = len(text) if text.isascii() else NORMALISED_GROWTH * len(text.encode())
-    except UnicodeEncodeError:
-        return False
+    size = len(text)
+    if not text.isascii():
+        plain = len(text.encode("ascii", "ignore"))
+        try:
+            size = plain + NORMALISED_GROWTH * (len(text.encode()) - plain)
+        except UnicodeEncodeError:
+            return False
     return 0 < size < context - SPECIAL_TOKENS
