@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+import shutil
 import threading
 from collections import Counter
 
@@ -11,6 +12,7 @@ import pytest
 from ramet import LLM, AsyncLLM, SamplingParams
 from ramet.api.errors import InvalidInputError
 from ramet.engine import grammars
+from support.models import save_tiny_model
 from support.schemas import SCHEMAS
 
 OPTIONS = {"device": "cpu", "dtype": "float32", "kv_cache_tokens": 4096}
@@ -138,12 +140,24 @@ def test_a_schema_that_would_allow_anything_by_mistake_is_refused(drafting):
         params = SamplingParams(max_tokens=1, structured_outputs=wanted)
         return drafting.generate(["a"], params)[0].outputs[0].text
 
-    for mistaken in ({"name": "x", "schema": {"type": "object"}}, {"age": "integer"}):
+    for mistaken in (
+        {"name": "x", "schema": {"type": "object"}},
+        {"max_speed": "integer", "line_items": "list"},
+    ):
         with pytest.raises(InvalidInputError, match="would allow any JSON"):
             sample(json=mistaken)
     for meant in ({}, {"title": "Anything"}, {"minimum": 3, "colour": "red"}):
         assert sample(json=meant)
     assert sample(json_object=True).startswith("{")
+
+
+def test_a_tokenizer_may_have_more_tokens_than_the_model(text_folder, tmp_path):
+    shutil.copy(text_folder / "tokenizer.json", tmp_path)
+    save_tiny_model("qwen3", tmp_path, vocab_size=1000, eos_token_id=2)
+    params = SamplingParams(n=8, seed=0, structured_outputs={"regex": "[0-9]{3}"}, detokenize=False)
+    with LLM(tmp_path, **OPTIONS) as llm:
+        outputs = llm.generate([[5]], params)[0].outputs
+    assert {(len(output.token_ids), output.finish_reason) for output in outputs} == {(4, "stop")}
 
 
 def test_long_chains_of_rules_do_not_overflow_the_stack(drafting):

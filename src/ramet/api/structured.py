@@ -9,13 +9,16 @@ from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 from ramet.api.settings import Settings
 
 MAX_GRAMMAR_CHARACTERS = 200_000
+_EXACTLY_ONE = "give exactly one of json, json_object, regex, choice and grammar"
 # Given free whitespace, a model can write it for ever.
 JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 Source = Annotated[str, Field(min_length=1, max_length=MAX_GRAMMAR_CHARACTERS)]
 # JSON Schema's keywords that constrain a value, and those that only describe one.
 _CONSTRAINING = re.compile(
     r"type|enum|const|\$(dynamicR|r)ef|(all|any|one)Of|not|if|required|format|pattern|multipleOf"
-    r"|(min|max|exclusive|dependen).*|\w*([pP]roperties|[iI]tems)|contains|propertyNames"
+    r"|(min|max)(imum|Length|Items|Properties)|exclusiveM(in|ax)imum"
+    r"|(additional|pattern|unevaluated)Properties|(prefix|unique|unevaluated)Items"
+    r"|properties|items|contains|propertyNames|dependen(cies|tRequired|tSchemas)"
 )
 _DESCRIBING = re.compile(r"\$.*|x-.*|title|description|default|examples|definitions|deprecated")
 
@@ -59,12 +62,17 @@ class StructuredOutputsParams(Settings):
     @model_validator(mode="before")
     @classmethod
     def _read_json_object(cls, given: Any) -> Any:
-        return {"json": {"type": "object"}} if given == {"json_object": True} else given
+        if not isinstance(given, dict) or type(given.get("json_object")) is not bool:
+            return given
+        others = {name: value for name, value in given.items() if name != "json_object"}
+        if given["json_object"] and any(value is not None for value in others.values()):
+            raise ValueError(_EXACTLY_ONE)
+        return {"json": {"type": "object"}} if given["json_object"] else others
 
     @model_validator(mode="after")
     def _check_one(self) -> Self:
         if sum(value is not None for _, value in self) != 1:
-            raise ValueError("give exactly one of json, regex, choice and grammar")
+            raise ValueError(_EXACTLY_ONE)
         if sum(map(len, self.choice or ())) > MAX_GRAMMAR_CHARACTERS:
             raise ValueError(f"choice has more than {MAX_GRAMMAR_CHARACTERS} characters")
         return self

@@ -174,7 +174,7 @@ class Grammars:
         owners = draws.rows[firsts].tolist()
         constraints = [rows.sequences[row].constraint for row in owners]
         self._catch_up(constraints, owners, rows)
-        words = np.empty((live.sum(), -(-self._limits.vocab_size // 32)), np.int32)
+        words = np.empty((live.sum(), -(-self._tokenizer.vocab_size // 32)), np.int32)
         indices: list[int] = []
         places, failed = [], set()
         for first, row, constraint in zip(firsts.tolist(), owners, constraints, strict=True):
@@ -190,7 +190,8 @@ class Grammars:
         failed.update(
             row for row, each in zip(owners, constraints, strict=True) if each.matcher.is_error()
         )
-        masks = TokenMasks(np.array(indices, np.int32), words[: len(indices)])
+        used = words[: len(indices), : -(-self._limits.vocab_size // 32)]
+        masks = TokenMasks(np.array(indices, np.int32), np.ascontiguousarray(used))
         return masks, rows.request_id[sorted(failed)].tolist()
 
     def close(self) -> None:
@@ -231,4 +232,8 @@ class Grammars:
         from llguidance import LLTokenizer
 
         text = (self._folder / "tokenizer.json").read_text(encoding="utf-8-sig")
-        return LLTokenizer(text, self._limits.vocab_size, list(self._limits.eos_token_ids))
+        build = partial(LLTokenizer, text, eos_token=list(self._limits.eos_token_ids))
+        try:
+            return build(n_vocab=self._limits.vocab_size)
+        except ValueError:  # It has more tokens than the model, as Gemma 3's does.
+            return build()
