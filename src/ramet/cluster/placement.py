@@ -74,6 +74,8 @@ def worker_needs(device: str, cpus: float) -> dict[str, float]:
 def with_absolute_paths[Options: ModelOptions](options: Options) -> Options:
     """A worker's directory need not be ours."""
     changes = _absolute_folders(options, "model", "tokenizer")
+    if options.event_log:
+        changes["event_log"] = str(Path(options.event_log).absolute())
     if (drafter := options.speculative_config) and (head := _absolute_folders(drafter, "model")):
         changes["speculative_config"] = drafter.replace(**head)
     return options.replace(**changes)

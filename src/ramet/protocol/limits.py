@@ -7,7 +7,7 @@ from ramet.api.settings import Settings
 MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 1024
 MAX_STOP_TOKENS = 1024
-MAX_LABELS = 1024
+MAX_LABEL_IDS = 1024
 MAX_ECHO_REPEATS = 2**20
 MAX_MESSAGES = 16_384
 MAX_TOKENIZE_CHARACTERS = 2**20  # Or 16 for each token of the context, if that is more.

@@ -7,10 +7,10 @@ from pydantic import Field, model_validator
 
 from ramet.api.fairness import expecting
 from ramet.front.scoring import LabelJob
-from ramet.protocol.limits import MAX_LABELS
+from ramet.protocol.limits import MAX_LABEL_IDS
 from ramet.protocol.served import ServedModel
 from ramet.protocol.wire import Json, Many, TokenIds, WorkRequest
-from ramet.rerank.labels import distribution
+from ramet.rerank.labels import distribution, sigmoid
 
 
 class ScoreRequest(WorkRequest):
@@ -21,7 +21,7 @@ class ScoreRequest(WorkRequest):
         str | Many[str] | Many[TokenIds],
         expecting("a string, a list of strings or a list of lists of token ids"),
     ]
-    label_token_ids: Annotated[TokenIds, Field(min_length=1, max_length=MAX_LABELS)]
+    label_token_ids: Annotated[TokenIds, Field(min_length=1, max_length=MAX_LABEL_IDS)]
     apply_softmax: bool = False
     """Make each item's probabilities sum to 1. Otherwise they are out of the whole vocabulary."""
 
@@ -57,7 +57,7 @@ class ScoreRequest(WorkRequest):
         found = job.result()
         scores = distribution(found) if self.apply_softmax else np.exp(found.logprobs, dtype=float)
         if served.intake.limits.classes == 1:  # A softmax over one class would always be 1.
-            scores = np.exp(-np.logaddexp(0, -found.logits.astype(float)))
+            scores = sigmoid(found.logits.astype(float))
         tokens = sum(len(request.prompt) for request in job.requests)
         return {
             "id": f"score-{request_id}",

@@ -69,7 +69,7 @@ class LocalRanks:
         return f"cuda:{first.index + rank}"
 
     def start(self, ticket: RankTicket) -> None:
-        command = [sys.executable, "-m", "ramet.runner.rank_worker"]
+        command = [sys.executable, "-P", "-m", "ramet.runner.rank_worker"]
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
         # In a session of its own, a Ctrl-C at the terminal does not reach it.
         child = subprocess.Popen(
