@@ -1,5 +1,6 @@
 """Writes weights by their Hugging Face names, and knows whether they make one whole model."""
 
+import re
 from collections.abc import Callable
 
 import torch
@@ -8,6 +9,9 @@ from torch import Tensor
 from ramet.api.errors import ModelError
 from ramet.models.naming import Naming
 from ramet.models.places import Place
+
+_WRAPPED = re.compile(r"\b(_orig_mod|\w*module|base_model\.model)\.")
+_UNWRAP = "; ramet.rollout.trainer_weights(model) drops wrappers' prefixes, and merges LoRA"
 
 
 class WeightLedger:
@@ -41,8 +45,9 @@ class WeightLedger:
                 self._places[kept_as].check(name if part.ndim == tensor.ndim else kept_as, part)
                 kept.append((kept_as, part))
             elif not self._naming.is_unused(kept_as):
+                advice = _UNWRAP if _WRAPPED.search(name) else ""
                 raise ModelError(
-                    f"weight {name} has no place in the model that the config describes"
+                    f"weight {name} has no place in the model that the config describes{advice}"
                 )
         return kept
 
