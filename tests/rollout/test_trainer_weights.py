@@ -57,6 +57,31 @@ def test_merged_weights_compute_what_the_adapted_model_does(folder, lora):
     assert torch.equal(model(TOKENS).logits, expected)
 
 
+def test_lora_on_stacked_experts_is_merged(tmp_path, one_rank):
+    folder = save_tiny_model("qwen3-moe", tmp_path / "model", num_hidden_layers=1)
+    stacks = ["experts.gate_up_proj", "experts.down_proj", "gate.weight"]
+    model = adapted(folder, target_modules=["q_proj"], target_parameters=stacks)
+    expected = model(TOKENS).logits
+    merged = logits_with(folder, trainer_weights(fully_shard(model, mesh=one_rank)))
+    torch.testing.assert_close(merged, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_the_buffers_of_a_checkpoint_are_sent(folder, lora):
+    model = Reference(folder).model
+    model.model.layers[0].mlp.up_proj.register_buffer("shift", torch.ones(4))
+    names = model.state_dict().keys()
+    if lora:
+        model = get_peft_model(model, LoraConfig(target_modules=["up_proj"]))
+    assert dict(trainer_weights(model)).keys() == names
+
+
+@pytest.mark.parametrize("option", ["alora_invocation_tokens", "trainable_token_indices"])
+def test_lora_that_cannot_be_merged_is_refused_by_name(folder, option):
+    with pytest.raises(ModelError, match=f"LoRA with {option}"):
+        next(trainer_weights(adapted(folder, task_type="CAUSAL_LM", **{option: [1, 2]})))
+
+
 def test_wrappers_leave_no_prefix(folder, one_rank):
     model = Reference(folder).model
     names = list(model.state_dict())

@@ -23,6 +23,7 @@ _WRAPPERS = {
     "OptimizedModule": "_orig_mod",
     "PeftModel": "base_model",
 }
+_UNMERGEABLE_OPTIONS = ("alora_invocation_tokens", "arrow_config", "trainable_token_indices")
 
 
 @torch.no_grad()
@@ -42,10 +43,8 @@ class _Walk:
 
     def visit(self, module: Any, prefix: str) -> Weights:
         kinds = {kind.__name__ for kind in type(module).__mro__}
-        if "PeftModel" in kinds and module.active_peft_config.peft_type != "LORA":
-            raise _unmergeable(type(module.active_peft_config).__name__)
         if "PeftModel" in kinds:
-            _check_tying(module)
+            _check_lora(module)
         if wrappers := kinds & _WRAPPERS.keys():
             yield from self.visit(getattr(module, _WRAPPERS[wrappers.pop()]), prefix)
         elif "FullyShardedDataParallel" in kinds:
@@ -56,7 +55,8 @@ class _Walk:
             yield from self.visit(copies[0] if copies else module.original_module, prefix)
         elif "LoraLayer" in kinds:
             with self._gather(list(module.parameters())):
-                yield from _merged(module, prefix)
+                yield from ((prefix + name, _whole(t)) for name, t in _merged(module).items())
+            yield from self._visit_rest(module.get_base_layer(), prefix)
         elif "BaseTunerLayer" in kinds:
             raise _unmergeable(type(module).__name__)
         else:
@@ -65,15 +65,27 @@ class _Walk:
                     self._sent.add(parameter)
                     with self._gather([parameter]):
                         yield prefix + name, _whole(parameter)
-            for name, child in module.named_children():
-                yield from self.visit(child, f"{prefix}{name}.")
+            yield from self._visit_rest(module, prefix)
+
+    def _visit_rest(self, module: nn.Module, prefix: str) -> Weights:
+        """Its children, and the buffers that a checkpoint holds, such as a router's bias."""
+        for name, buffer in module.named_buffers(recurse=False):
+            if buffer.is_floating_point() and name not in module._non_persistent_buffers_set:
+                yield prefix + name, _whole(buffer)
+        for name, child in module.named_children():
+            yield from self.visit(child, f"{prefix}{name}.")
 
 
-def _check_tying(model: Any) -> None:
-    """The engine has one matrix where the config ties two, so training must not part them."""
+def _check_lora(model: Any) -> None:
+    config = model.active_peft_config
+    if config.peft_type != "LORA":
+        raise _unmergeable(type(config).__name__)
+    for option in (option for option in _UNMERGEABLE_OPTIONS if getattr(config, option, None)):
+        raise ModelError(f"LoRA with {option} cannot be merged for rollouts; leave it unset")
+    # The engine has one matrix where the config ties two, so training must not part them.
     ends = model.get_input_embeddings(), model.get_output_embeddings()
     adapted = any(hasattr(end, "active_adapters") for end in ends)
-    kept_tied = getattr(model.active_peft_config, "ensure_weight_tying", False)
+    kept_tied = getattr(config, "ensure_weight_tying", False)
     if model.config.tie_word_embeddings and adapted and not kept_tied:
         raise ModelError(
             "the model ties lm_head to its embeddings, and this LoRA config trains them apart; "
@@ -81,23 +93,25 @@ def _check_tying(model: Any) -> None:
         )
 
 
-def _merged(layer: Any, prefix: str) -> Weights:
+def _merged(layer: Any) -> dict[str, Tensor]:
     """Never in place: unmerging would leave rounding errors in the frozen weights."""
-    tensors = dict(layer.get_base_layer().named_parameters())
+    # Stacked experts have one wrapper around another, each for one parameter.
+    base, name = layer.base_layer, getattr(layer, "parameter_name", "weight")
+    nested = base is not layer.get_base_layer()
+    tensors = _merged(base) if nested else dict(base.named_parameters(recurse=False))
     for adapter in _active(layer, "lora_A") + _active(layer, "lora_embedding_A"):
         if adapter in layer.merged_adapters:
             continue
-        weight = tensors["weight"]
+        weight = tensors[name]
         if variant := layer.lora_variant.get(adapter):  # Such as DoRA, which works on shards.
-            tensors["weight"] = variant.merge_safe(layer, adapter, weight)
+            tensors[name] = variant.merge_safe(layer, adapter, weight)
         else:
             merged = _whole(weight) + _whole(layer.get_delta_weight(adapter))
-            tensors["weight"] = merged.to(weight.dtype)
+            tensors[name] = merged.to(weight.dtype)
         if layer.lora_bias.get(adapter):
             shift = _whole(layer.lora_B[adapter].bias) * layer.scaling[adapter]
             tensors["bias"] = _whole(tensors.get("bias", torch.zeros_like(shift))) + shift
-    for name, tensor in tensors.items():
-        yield prefix + name, _whole(tensor)
+    return tensors
 
 
 def _active(layer: Any, holder: str) -> list[str]:
