@@ -3,7 +3,9 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from itertools import accumulate
 
+import torch
 from torch import Tensor
 
 from ramet.api.errors import ModelError
@@ -19,10 +21,14 @@ class Naming:
     tied: Mapping[str, str] = field(default_factory=dict)  # To the name of the same tensor.
     unused: tuple[str, ...] = ()  # Patterns of tensors that are passed over.
     experts: int = 0
+    fused: Mapping[str, Mapping[str, int]] = field(default_factory=dict)  # To each part's rows.
 
     def parts(self, name: str, tensor: Tensor) -> list[tuple[str, Tensor]]:
-        """Under the names of their places. Stacked experts come apart, as views."""
+        """Under the names of their places. Stacked matrices and experts come apart, as views."""
         kept_as = _NUMBERED.sub(lambda m: f"{m[1]}{_BY_NUMBER[m[2]]}_proj.", self.rename(name))
+        if rows := self.fused.get(kept_as):
+            *starts, _ = accumulate(rows.values())  # Each place checks the shape of its part.
+            return list(zip(rows, torch.atleast_1d(tensor).tensor_split(starts), strict=True))
         if not self.experts or not (stacked := _STACKED.fullmatch(kept_as)):
             return [(kept_as, tensor)]
         prefix, matrices, ending = stacked[1], stacked[2].split("_"), stacked[3] or ""

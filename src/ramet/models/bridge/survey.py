@@ -156,9 +156,23 @@ def _read_naming(model: Any, blueprint: Blueprint) -> Naming:
         rename,
         tied={name: kept for name, kept in kept_as.items() if name != kept},
         unused=(*unused, _SEEING_PARTS) if blueprint.inside_multimodal else unused,
+        fused=_read_fused(model, changes),
     )
     experts = [len(module.down_proj) for _, module in expert_modules(model)]
     return replace(naming, experts=max(experts, default=0))
+
+
+def _read_fused(model: Any, changes: list[Any]) -> dict[str, dict[str, int]]:
+    """Matrices that files hold as one, such as Sarvam's Q, K and V."""
+    tensors, fused = dict(model.named_parameters()), {}
+    for change in changes:
+        match getattr(change, "operations", None):
+            case [step] if type(step).__name__ == "Split" and step.dim == 0:
+                whole, parts = change.source_patterns[0], change.target_patterns
+                for name in (name for name in tensors if parts[0] in name):
+                    names = [name.replace(parts[0], part) for part in parts]
+                    fused[name.replace(parts[0], whole)] = {n: len(tensors[n]) for n in names}
+    return fused
 
 
 class _Watch(TorchFunctionMode):
