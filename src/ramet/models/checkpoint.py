@@ -83,15 +83,25 @@ def eos_token_ids(folder: Path, tokenizer_folder: Path) -> list[int]:
     return sorted(ids)
 
 
+def check_no_adapter(folder: Path) -> None:
+    """Transformers would apply it, so the weights beside it are not the model."""
+    if (folder / "adapter_config.json").exists():
+        raise ModelError(
+            f"{folder} holds a PEFT adapter, which Ramet does not apply; save the result of "
+            "merge_and_unload() to a new folder, or remove adapter_config.json if the weights "
+            "here are merged already"
+        )
+
+
 def weight_files(folder: Path) -> list[Path]:
     """The checkpoint's shards, each checked to be whole."""
-    single, index = folder / "model.safetensors", folder / WEIGHT_INDEX
+    check_no_adapter(folder)
+    single = folder / "model.safetensors"
     if single.exists():
         files = [single]
-    elif index.exists():
-        files = [
-            folder / name for name in sorted({*read_json(index).get("weight_map", {}).values()})
-        ]
+        _check_unrivalled(single)
+    elif (folder / WEIGHT_INDEX).exists():
+        files = _shards(folder)
     else:
         raise ModelError(
             f"{folder} has no model.safetensors or {WEIGHT_INDEX}; Ramet reads only safetensors"
@@ -117,6 +127,37 @@ def read_outline(files: list[Path]) -> Iterator[tuple[str, Tensor]]:
                 header = shard.get_slice(name)
                 dtype = _EIGHT_BITS.get(header.get_dtype(), torch.float32)
                 yield name, torch.empty(header.get_shape(), dtype=dtype, device="meta")
+
+
+def _shards(folder: Path) -> list[Path]:
+    names = read_json(folder / WEIGHT_INDEX).get("weight_map", {}).values()
+    return [folder / name for name in sorted({*names})]
+
+
+def _check_unrivalled(single: Path) -> None:
+    """Saving shards leaves an earlier single file in place. Nobody saves to the Hub's cache."""
+    folder = single.parent
+    published = folder.absolute().match("models--*/snapshots/*")
+    if published or not (folder / WEIGHT_INDEX).exists():
+        return
+    shards = [shard for shard in _shards(folder) if shard != single]
+    if all(map(Path.exists, shards)) and not _holds_all(single, shards):
+        raise ModelError(
+            f"{folder} has different weights in {single.name} and in the shards of "
+            f"{WEIGHT_INDEX}; remove whichever is stale"
+        )
+
+
+def _holds_all(single: Path, shards: list[Path]) -> bool:
+    def raw(tensor: Tensor) -> Tensor:
+        return tensor.flatten().view(torch.uint8)
+
+    with _open(single) as file:
+        names = set(file.keys())
+        return all(
+            name in names and torch.equal(raw(file.get_tensor(name)), raw(tensor))
+            for name, tensor in read_weights(shards)
+        )
 
 
 @contextmanager
