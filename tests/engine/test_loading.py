@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from ramet import LLM, SamplingParams
 from ramet.api.errors import EngineError, InvalidInputError, ModelError
+from ramet.models.checkpoint import read_weights, weight_files
 from ramet.runner.device import choose_dtype
 from support.models import edit_json, rope, save_tiny_model
 
@@ -54,6 +55,13 @@ def test_a_weight_that_the_config_does_not_mention(folder):
         LLM(folder, device="cpu")
 
 
+@pytest.mark.parametrize("prefix", ["_orig_mod.", "module.", "base_model.model."])
+def test_a_wrappers_prefix(folder, prefix):
+    edit_weights(folder, lambda w: w.update({prefix + name: w.pop(name) for name in list(w)}))
+    with pytest.raises(ModelError, match=r"ramet\.rollout\.trainer_weights"):
+        LLM(folder, device="cpu")
+
+
 @pytest.mark.parametrize("kept", [0, 20, 5000, -1])
 def test_a_truncated_weights_file(folder, kept):
     file = folder / "model.safetensors"
@@ -68,6 +76,35 @@ def test_a_missing_shard(tmp_path):
     shard.unlink()
     with pytest.raises(ModelError, match=shard.name):
         LLM(tmp_path, device="cpu")
+
+
+def test_a_single_file_beside_other_shards(folder, tmp_path):
+    with LLM(folder, device="cpu") as llm:
+        newer = save_tiny_model("qwen3", tmp_path / "newer", max_shard_size="150KB", seed=1)
+        shutil.copytree(newer, folder, dirs_exist_ok=True)
+        for load in (LLM, llm.update_weights):
+            with pytest.raises(ModelError, match=r"model\.safetensors and .*index\.json; remove"):
+                load(folder)
+    published = shutil.copytree(folder, tmp_path / "models--a--b" / "snapshots" / "0123")
+    assert weight_files(published) == [published / "model.safetensors"]
+    next(folder.glob("model-00002-*")).unlink()
+    assert weight_files(folder) == [folder / "model.safetensors"]
+
+
+def test_both_forms_of_the_same_weights(tmp_path):
+    shards = weight_files(save_tiny_model("qwen3", tmp_path, max_shard_size="150KB"))
+    save_file(dict(read_weights(shards)), tmp_path / "model.safetensors")
+    assert weight_files(tmp_path) == [tmp_path / "model.safetensors"]
+
+
+@pytest.mark.parametrize("beside_base", [True, False])
+def test_an_adapter_is_not_passed_over(tiny_folder, folder, tmp_path, beside_base):
+    adapted = folder if beside_base else tmp_path
+    (adapted / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    with LLM(tiny_folder, device="cpu") as llm:
+        for load in (LLM, llm.update_weights):
+            with pytest.raises(ModelError, match="merge_and_unload"):
+                load(adapted)
 
 
 def test_a_missing_model(tmp_path):

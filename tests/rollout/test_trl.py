@@ -9,6 +9,7 @@ from trl import GRPOConfig
 
 from ramet import InvalidInputError
 from ramet.rollout.trl import RametGRPOTrainer
+from support.models import rope
 
 PROMPTS = [f"w{index} w7 w{2 * index}" for index in range(2, 10)]
 
@@ -125,6 +126,10 @@ def test_a_batch_that_is_used_twice_is_weighed_against_the_policy_that_sampled_i
     ("arguments", "cause"),
     [
         ({"config": {"use_vllm": True}}, "use_vllm=True"),
+        (
+            {"config": {"model_init_kwargs": rope(rope_type="linear", factor=2.0)}},
+            r'differs in rope_frequencies .*engine_options={"model"',
+        ),
         ({"importance_cap": 0.5}, "cap must be 1 or more"),
         ({"engine_options": {"logprobs_mode": "raw_logprobs"}}, "temperature_logprobs"),
         ({"engine_options": {"quantisation": "int8"}}, "did you mean 'quantization'"),

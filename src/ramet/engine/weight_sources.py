@@ -2,10 +2,8 @@
 
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import fields
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from ramet.api.errors import InvalidInputError, ModelError
@@ -15,8 +13,6 @@ from ramet.models.spec import ModelSpec, read_spec
 
 NamedTensors = Iterable[tuple[str, Tensor]]
 WeightSource = NamedTensors | Mapping[str, Tensor] | str | os.PathLike[str]
-
-_FREE_TO_DIFFER = ("checkpoint_dtype", "context_length", "quantization")
 
 
 def normalise(weights: WeightSource) -> Path | list[tuple[str, Tensor]] | NamedTensors:
@@ -48,12 +44,8 @@ class Checkpoint:
         if not (folder / "config.json").exists():
             return
         # A model with fewer layers, or another rotary base, would fit tensor by tensor.
-        given = read_spec(folder, options)
-        for name in (field.name for field in fields(running) if field.name not in _FREE_TO_DIFFER):
-            theirs, ours = getattr(given, name), getattr(running, name)
-            if not (torch.equal(theirs, ours) if isinstance(ours, Tensor) else theirs == ours):
-                what = "maths" if name == "survey" else name
-                raise ModelError(f"{folder} holds another model: its config gives other {what}")
+        if what := running.difference_from(read_spec(folder, options)):
+            raise ModelError(f"{folder} holds another model: its config gives other {what}")
 
     def __iter__(self) -> Iterator[tuple[str, Tensor]]:
         return read_weights(self._files)

@@ -10,9 +10,15 @@ from torch import Tensor
 
 from ramet.api.errors import InvalidInputError, ModelError
 from ramet.api.options import ModelOptions
-from ramet.models.bridge.blueprint import CLASSIFIER, GENERATOR, read_blueprint
+from ramet.models.bridge.blueprint import (
+    CLASSIFIER,
+    GENERATOR,
+    bundled_class,
+    read_architecture,
+    read_blueprint,
+)
 from ramet.models.bridge.survey import Survey, take_survey
-from ramet.models.checkpoint import read_json
+from ramet.models.checkpoint import check_no_adapter, read_json
 from ramet.models.families import all_families
 from ramet.models.positions import TRY_TRANSFORMERS, read_context_length, read_rope, read_windows
 from ramet.models.published import Quantization, check_not_modelopt, read_quantization
@@ -30,6 +36,7 @@ NEUTRAL_IN_OWN_DECODER = {
     "attn_logit_softcapping": None,
     "final_logit_softcapping": None,
 }
+_FREE_TO_DIFFER = ("checkpoint_dtype", "context_length", "quantization", "expert_parallel")
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +72,14 @@ class ModelSpec:
     def fits_graphs(self) -> bool:
         return self.survey is None or not self.survey.copies_from_host
 
+    def difference_from(self, other: "ModelSpec") -> str | None:
+        """What would make the two compute differently from the same weights."""
+        for name in (name for name in self.__dataclass_fields__ if name not in _FREE_TO_DIFFER):
+            theirs, ours = getattr(other, name), getattr(self, name)
+            if not (torch.equal(theirs, ours) if isinstance(ours, Tensor) else theirs == ours):
+                return "maths" if name == "survey" else name
+        return None
+
     def rotations(self, length: int, device: torch.device) -> Tensor:
         """[length, head_dim] float32: each position's cosines, then its sines."""
         positions = torch.arange(length, dtype=torch.float32, device=device)
@@ -73,6 +88,7 @@ class ModelSpec:
 
 
 def read_spec(folder: Path, options: ModelOptions) -> ModelSpec:
+    check_no_adapter(folder)
     fields = read_json(folder / "config.json")
     quantization = read_quantization(fields, options.quantization)
     if quantization is None:
@@ -92,6 +108,22 @@ def read_spec(folder: Path, options: ModelOptions) -> ModelSpec:
             f"speculative_config is of no use to {_architecture(fields)}, which does not generate"
         )
     return replace(spec, quantization=quantization, expert_parallel=options.enable_expert_parallel)
+
+
+def config_difference(config: Any, folder: Path, options: ModelOptions) -> str | None:
+    """What sets the config of a model in memory apart from that of the checkpoint in `folder`."""
+    spec, file, config = (
+        read_spec(folder, options),
+        folder / "config.json",
+        config.get_text_config(),
+    )
+    if spec.survey:
+        return spec.survey.blueprint.difference_from(config)
+    fields = config.to_dict() | {"architectures": read_json(file)["architectures"]}
+    try:
+        return spec.difference_from(spec_from_fields(fields, file))
+    except ModelError as error:
+        return f"maths ({error})"
 
 
 def spec_from_fields(fields: dict[str, Any], source: Path) -> ModelSpec:
@@ -169,12 +201,19 @@ def _spec_through_transformers(
 
 
 def _architecture(fields: dict[str, Any]) -> str:
-    return str(next(iter(fields.get("architectures") or [fields.get("model_type")])))
+    return str(read_architecture(fields) or fields.get("model_type"))
 
 
 def _own_family(fields: dict[str, Any]) -> Family | None:
-    name, joint, head = _architecture(fields).rpartition("For")
-    return all_families().get(name) if joint + head in (GENERATOR, CLASSIFIER) else None
+    architecture, kind = _architecture(fields), str(fields.get("model_type"))
+    name, joint, head = architecture.rpartition("For")
+    if name == "Ministral" and f"Mistral{joint}{head}" in fields["architectures"]:
+        name, kind = "Mistral", "mistral"  # What Transformers calls a Mistral with layer_types.
+    family = all_families().get(name) if joint + head in (GENERATOR, CLASSIFIER) else None
+    if family is None or kind not in transformers.CONFIG_MAPPING:
+        return None if bundled_class(fields, architecture) else family
+    # EXAONE and others borrow Llama's class, but their configs and weights have other names.
+    return family if transformers.CONFIG_MAPPING[kind].__name__ == f"{name}Config" else None
 
 
 def _check_neutral(fields: dict[str, Any], neutral: dict[str, Any], advice: str = "") -> None:

@@ -11,6 +11,7 @@ from ramet.api.errors import InvalidInputError
 from ramet.api.sampling import SamplingParams
 from ramet.cluster.extras import require_extra
 from ramet.llm import LLM
+from ramet.models.spec import config_difference
 from ramet.rollout.importance import DEFAULT_CAP, Mismatch, check_cap, importance_weights
 from ramet.rollout.trainer_weights import trainer_weights
 
@@ -19,6 +20,7 @@ require_extra("trl")
 from trl.trainer.grpo_trainer import GRPOTrainer  # noqa: E402
 
 DEFAULT_GPU_SHARE = 0.3  # The rest is the trainer's.
+_SAVE_IT = 'save the model, and name the folder in engine_options={"model": ...}'
 
 
 class RametGRPOTrainer(GRPOTrainer):
@@ -67,8 +69,9 @@ class RametGRPOTrainer(GRPOTrainer):
         for name, value in needed.items():
             if given.get(name, value) != value:
                 raise InvalidInputError(f"this trainer needs {name}={value!r}, not {given[name]!r}")
+        policy: Any = self.model
         options: dict[str, Any] = {
-            "model": getattr(self.model, "name_or_path", None),
+            "model": getattr(policy, "name_or_path", None),
             "device": str(device) if device.type == "cuda" else "cpu",
             "seed": self.args.seed,
             "gpu_memory_utilization": None if given.get("kv_cache_tokens") else DEFAULT_GPU_SHARE,
@@ -76,13 +79,18 @@ class RametGRPOTrainer(GRPOTrainer):
             **given,
         }
         if not options["model"]:
-            raise InvalidInputError(
-                "the model was not loaded from a checkpoint; save it, and name the folder in "
-                'engine_options={"model": ...}'
-            )
+            raise InvalidInputError(f"the model was not loaded from a checkpoint; {_SAVE_IT}")
         if options["seed"] is not None:  # Or processes that share a prompt would sample alike.
             options["seed"] += self.accelerator.process_index
-        return LLM(sampling_params=self._read_sampling(), **options)
+        llm = LLM(sampling_params=self._read_sampling(), **options)
+        # Updates bring only weights, so the engine would keep the config on disk.
+        if what := config_difference(policy.config, llm.folder, llm.options):
+            llm.close()
+            raise InvalidInputError(
+                f"the policy's config differs in {what} from that of {options['model']}, which "
+                f"the engine reads; {_SAVE_IT}"
+            )
+        return llm
 
     def _read_sampling(self) -> SamplingParams:
         args: Any = self.args

@@ -11,6 +11,7 @@ import torch
 import transformers
 from torch.overrides import TorchFunctionMode
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
+from transformers.models.auto import modeling_auto
 
 from ramet.api.errors import ModelError, RametError
 from ramet.api.options import ModelOptions
@@ -18,11 +19,16 @@ from ramet.models.positions import LAYER_TYPES, read_context_length
 
 GENERATOR, CLASSIFIER = "ForCausalLM", "ForSequenceClassification"
 TEXT_MODELS = {"Gemma3ForConditionalGeneration": "Gemma3ForCausalLM"}  # Of those that also see.
+_CLASSES = {
+    "AutoModel" + GENERATOR: modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    "AutoModel" + CLASSIFIER: modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
+}
 _ALWAYS_ALIBI = ("bloom", "mpt")
 # Config fields that trainers change, and that leave the maths as it is.
 _INCIDENTAL = (
     "_name_or_path", "dtype", "transformers_version", "use_cache", "_config", "_token_id",
-    "dropout", "pdrop", "_specific_params",
+    "dropout", "pdrop", "_specific_params", "architectures", "output_router_logits", "_loss_coef",
+    "gradient_checkpointing",
 )  # fmt: skip
 
 
@@ -34,7 +40,11 @@ class Blueprint:
     inside_multimodal: bool
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Blueprint) and self._maths() == other._maths()
+        return (
+            isinstance(other, Blueprint)
+            and self.name == other.name
+            and _maths(self.config) == _maths(other.config)
+        )
 
     @property
     def name(self) -> str:
@@ -54,13 +64,39 @@ class Blueprint:
             _settle_rope(module, self.context_length)
         return model.eval().requires_grad_(False)
 
-    def _maths(self) -> dict[str, Any]:
-        fields = self.config.to_dict().items()
-        return {name: value for name, value in fields if not name.endswith(_INCIDENTAL)}
+    def difference_from(self, config: Any) -> str | None:
+        """A field of both configs that may make them compute differently."""
+        ours, theirs = _maths(self.config), _maths(config)
+        return next(
+            (name for name, value in ours.items() if theirs.get(name, value) != value), None
+        )
+
+
+def read_architecture(fields: dict[str, Any]) -> str | None:
+    """The class to run. Transformers goes by model_type, so `architectures` picks only the head.
+
+    A name that it does not know stays, since the code behind that may compute anything.
+    """
+    if not (names := fields.get("architectures")):
+        return None
+    name = str(names[0]).removeprefix("FSDP")  # Which `fully_shard` adds.
+    classes = _CLASSES[_auto_class(name)]
+    usual = classes.get(str(fields.get("model_type")), name)
+    respelt = name.lower() == usual.lower() and not bundled_class(fields, name)
+    return usual if respelt or name in classes.values() else name
+
+
+def _auto_class(name: str | None) -> str:
+    return "AutoModel" + (CLASSIFIER if name and name.endswith(CLASSIFIER) else GENERATOR)
+
+
+def bundled_class(fields: dict[str, Any], name: str | None) -> str | None:
+    """Where the class is, if it comes with the model."""
+    return (fields.get("auto_map") or {}).get(_auto_class(name))
 
 
 def read_blueprint(folder: Path, fields: dict[str, Any], options: ModelOptions) -> Blueprint:
-    name = next(iter(fields.get("architectures") or []), None)
+    name = read_architecture(fields)
     with refusing(name or fields.get("model_type")):
         config, model_class = _find(folder, fields, name, options.trust_remote_code)
         _check_maths(config, model_class)
@@ -81,15 +117,13 @@ def refusing(architecture: object) -> Iterator[None]:
 
 
 def _find(folder: Path, fields: dict[str, Any], name: str | None, trusted: bool) -> tuple[Any, Any]:
-    classifies = bool(name and name.endswith(CLASSIFIER))
-    auto_class = "AutoModel" + (CLASSIFIER if classifies else GENERATOR)
     known = fields.get("model_type") in transformers.CONFIG_MAPPING
     if known and (name is None or hasattr(transformers, name)):
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         if name in TEXT_MODELS:
             config.text_config.dtype = config.dtype
             return config.text_config, getattr(transformers, TEXT_MODELS[name])
-        classes: Any = getattr(transformers, auto_class)._model_mapping
+        classes: Any = getattr(transformers, _auto_class(name))._model_mapping
         model_class = classes.get(type(config), None)
         if model_class is None or name not in (None, model_class.__name__) or config.sub_configs:
             _check_maths(config, model_class)
@@ -98,7 +132,7 @@ def _find(folder: Path, fields: dict[str, Any], name: str | None, trusted: bool)
                 "language models and classifiers that read only text"
             )
         return config, model_class
-    if not (reference := (fields.get("auto_map") or {}).get(auto_class)):
+    if not (reference := bundled_class(fields, name)):
         raise ModelError(f"Transformers {transformers.__version__} does not have it")
     if not trusted:
         raise ModelError(
@@ -106,6 +140,11 @@ def _find(folder: Path, fields: dict[str, Any], name: str | None, trusted: bool)
         )
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=True)
     return config, get_class_from_dynamic_module(reference, folder)
+
+
+def _maths(config: Any) -> dict[str, Any]:
+    fields = config.to_dict().items()
+    return {name: value for name, value in fields if not name.endswith(_INCIDENTAL)}
 
 
 def _check_maths(config: Any, model_class: Any) -> None:
