@@ -107,6 +107,13 @@ def test_an_adapter_is_not_passed_over(tiny_folder, folder, tmp_path, beside_bas
                 load(adapted)
 
 
+def test_an_adapter_left_in_a_published_model_is_passed_over(folder, tmp_path):
+    (folder / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    published = shutil.copytree(folder, tmp_path / "models--a--b" / "snapshots" / "c")
+    with LLM(published, device="cpu") as llm:
+        assert llm.limits.max_model_len == 512
+
+
 def test_a_missing_model(tmp_path):
     with pytest.raises(ModelError, match="is not a folder"):
         LLM(tmp_path / "nowhere")

@@ -85,7 +85,8 @@ def eos_token_ids(folder: Path, tokenizer_folder: Path) -> list[int]:
 
 def check_no_adapter(folder: Path) -> None:
     """Transformers would apply it, so the weights beside it are not the model."""
-    if (folder / "adapter_config.json").exists():
+    merged = _is_published(folder) and (folder / "config.json").exists()
+    if (folder / "adapter_config.json").exists() and not merged:
         raise ModelError(
             f"{folder} holds a PEFT adapter, which Ramet does not apply; save the result of "
             "merge_and_unload() to a new folder, or remove adapter_config.json if the weights "
@@ -129,16 +130,20 @@ def read_outline(files: list[Path]) -> Iterator[tuple[str, Tensor]]:
                 yield name, torch.empty(header.get_shape(), dtype=dtype, device="meta")
 
 
+def _is_published(folder: Path) -> bool:
+    """Nobody saves to the Hub's cache, so its weights are those that their authors meant."""
+    return folder.absolute().match("models--*/snapshots/*")
+
+
 def _shards(folder: Path) -> list[Path]:
     names = read_json(folder / WEIGHT_INDEX).get("weight_map", {}).values()
     return [folder / name for name in sorted({*names})]
 
 
 def _check_unrivalled(single: Path) -> None:
-    """Saving shards leaves an earlier single file in place. Nobody saves to the Hub's cache."""
+    """Saving shards leaves an earlier single file in place."""
     folder = single.parent
-    published = folder.absolute().match("models--*/snapshots/*")
-    if published or not (folder / WEIGHT_INDEX).exists():
+    if _is_published(folder) or not (folder / WEIGHT_INDEX).exists():
         return
     shards = [shard for shard in _shards(folder) if shard != single]
     if all(map(Path.exists, shards)) and not _holds_all(single, shards):
