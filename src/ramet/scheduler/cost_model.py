@@ -62,17 +62,16 @@ class CostModel:
         return self.predict(*work)
 
     def seconds_with_drafts(self, decodes: Work, draft_tokens: Ints) -> Floats:
-        """For each count of draft tokens. The fit may be a step old: the device waits for this."""
+        """For each count, ascending. The fit may be a step old: the device waits for this."""
         if self._unfitted > 1:
             self.refit()
         tokens = decodes.tokens + draft_tokens
         # While every step has had as many reads, their cost cannot be told from a step's own.
         # Counting further ones as free makes it try them, and so learn it.
-        reads = np.minimum(tokens, max(self._most_reads, decodes.reads))
-        bent = np.maximum(tokens[:, None] - BENDS, 0) @ self._costs[-len(BENDS) :]
-        fixed = self.predict(0, 0, decodes.decode_slots, 0)
-        seconds: Floats = fixed + self._costs[1] * reads + bent
-        return seconds
+        most_reads = max(self._most_reads, decodes.reads)
+        bends = sorted({*BENDS, most_reads, int(tokens[-1])})
+        at_bends = [self.predict(n, min(n, most_reads), decodes.decode_slots, 0) for n in bends]
+        return np.interp(tokens, bends, at_bends)
 
     def refit(self) -> None:
         """Non-negative least squares: drop the most negative cost until none is left."""

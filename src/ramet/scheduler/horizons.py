@@ -95,11 +95,13 @@ class Horizons:
         accepted, expected = self._rows.draft_record[:, drafts.rows, None] + OWN_PRIOR_WEIGHT
         chances = np.minimum(self._usual()[drafts.confidences] * (accepted / expected), MOST_CHANCE)
         survival = chances.cumprod(1) * (self._places < most[:, None])
-        open_to_choice = (survival * is_auto[:, None]).ravel()
-        order = (-open_to_choice).argsort(kind="stable")[: np.count_nonzero(open_to_choice)]
-
         counts = most * ~is_auto
-        given, certain = int(counts.sum()), decodes.tokens + survival[~is_auto].sum()
+        given, certain = int(counts.sum()), float(decodes.tokens)
+        if given:
+            certain += survival[~is_auto].sum()
+            survival[~is_auto] = 0
+        open_to_choice = survival.ravel()
+        order = (-open_to_choice).argsort(kind="stable")[: np.count_nonzero(open_to_choice)]
         tokens = np.concatenate([[certain], open_to_choice[order]]).cumsum()
         seconds = self._model.seconds_with_drafts(decodes, np.arange(given, given + len(tokens)))
         seconds[0 if given else 1 :] += pause
