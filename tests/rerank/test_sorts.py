@@ -3,11 +3,12 @@
 import time
 
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ramet import Reranker
+from ramet import InvalidInputError, Reranker
 from ramet.front.intake import Intake
 from ramet.rerank import RerankSettings, RerankWarning
 from ramet.rerank.methods import choose_sort
@@ -138,6 +139,15 @@ def test_a_slow_tokenizer_changes_no_batch(chat_llm, monkeypatch):
     expected, score = run(), Intake.score_labels
     monkeypatch.setattr(Intake, "score_labels", lambda *given: time.sleep(0.1) or score(*given))
     assert run() == expected
+
+
+def test_a_table_or_a_set_is_no_list_of_documents(chat_llm):
+    table = pd.DataFrame({"text": ["a", "b"]})
+    for documents in (table, {"a", "b"}):
+        with pytest.raises(InvalidInputError, match="must be a list"):
+            Reranker(chat_llm).rank("query", documents)
+    with pytest.raises(InvalidInputError, match="give one of its columns"):
+        chat_llm.generate(table)
 
 
 def test_work_starts_small_and_only_so_much_of_it_is_held(chat_llm):

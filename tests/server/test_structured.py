@@ -66,7 +66,7 @@ def test_json_object(client, llm):
     ("extra", "pattern"),
     [
         ({"structured_outputs": {"regex": r" [a-c]{3}-[0-9]", "json": None}}, r" [a-c]{3}-[0-9]"),
-        ({"structured_outputs": {"choice": ["yes", "no"]}}, "yes|no"),
+        ({"structured_outputs": {"choice": ["yes", "no"], "json_object": False}}, "yes|no"),
         ({"structured_outputs": {"grammar": 'start: "a" ("b" | "c")'}}, "a[bc]"),
         ({"structured_outputs": {"json": json.dumps(CITY)}}, '{"city": "(Paris|Oslo)"}'),
         ({"response_format": schema_format(CITY)}, '{"city": "(Paris|Oslo)"}'),
@@ -96,6 +96,15 @@ def test_a_required_call_names_a_tool_and_fits_its_schema(client, parallel):
         jsonschema.validate(
             json.loads(call.arguments), CITY if call.name == "weather" else {"const": {}}
         )
+
+
+def test_a_forced_call_invents_no_arguments(client):
+    function = {"name": "now", "parameters": {"type": "object", "properties": {}}}
+    reply = client.chat.completions.create(
+        **ASKED, tools=[{"type": "function", "function": function}], tool_choice=named("now"),
+        n=8, seed=0, temperature=1000, max_tokens=80, extra_body=RANDOM,
+    )  # fmt: skip
+    assert {choice.message.tool_calls[0].function.arguments for choice in reply.choices} == {"{}"}
 
 
 @pytest.mark.parametrize("name", ["weather", ODD_NAME])

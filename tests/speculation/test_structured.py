@@ -149,6 +149,9 @@ def test_a_schema_that_would_allow_anything_by_mistake_is_refused(drafting):
     for meant in ({}, {"title": "Anything"}, {"minimum": 3, "colour": "red"}):
         assert sample(json=meant)
     assert sample(json_object=True).startswith("{")
+    untyped = {"json": {"properties": {"a": {"type": "null"}}}}
+    results = drafting.generate("a", SamplingParams(n=20, max_tokens=1, structured_outputs=untyped))
+    assert {output.text[0] for output in results[0].outputs} == {"{"}
 
 
 def test_a_tokenizer_may_have_more_tokens_than_the_model(text_folder, tmp_path):

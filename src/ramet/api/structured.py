@@ -23,16 +23,19 @@ _CONSTRAINING = re.compile(
 _DESCRIBING = re.compile(r"\$.*|x-.*|title|description|default|examples|definitions|deprecated")
 
 
-def check_has_keyword(schema: Any) -> None:
-    """JSON Schema ignores unknown keys, so a schema of those alone would allow any value."""
-    keys = schema if isinstance(schema, dict) else ()
-    if any(map(_CONSTRAINING.fullmatch, keys)):
-        return
-    if unknown := [key for key in keys if not _DESCRIBING.fullmatch(key)]:
+def as_meant(schema: dict[str, Any]) -> dict[str, Any]:
+    """JSON Schema lets any value pass a schema of unknown keys, and any text one without a type."""
+    keywords = {*filter(_CONSTRAINING.fullmatch, schema)}
+    if "properties" in keywords and keywords <= {"properties", "required", "additionalProperties"}:
+        return {"type": "object"} | schema
+    if keywords:
+        return schema
+    if unknown := [key for key in schema if not _DESCRIBING.fullmatch(key)]:
         raise ValueError(
             f"the schema has no keyword such as type, only {unknown!r:.80}, so it would allow any "
             'JSON; give the schema itself, as in {"type": "object", "properties": {...}}'
         )
+    return schema
 
 
 def _as_json_text(value: Any) -> Any:

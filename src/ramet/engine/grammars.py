@@ -12,7 +12,7 @@ import numpy as np
 
 from ramet.api.errors import InvalidInputError
 from ramet.api.messages import EngineLimits, EngineRequest
-from ramet.api.structured import JSON_LAYOUT, StructuredOutputsParams, check_has_keyword
+from ramet.api.structured import JSON_LAYOUT, StructuredOutputsParams, as_meant
 from ramet.engine.deep_stack import call_on_deep_stack
 from ramet.scheduler.plan import Draws, TokenMasks
 from ramet.scheduler.rows import Rows
@@ -42,7 +42,8 @@ def build_grammar(wanted: StructuredOutputsParams) -> str:
     if wanted.json_schema:
         whole = LLMatcher.grammar_from_json_schema(wanted.json_schema, JSON_LAYOUT)
         (inner,) = json.loads(whole)["grammars"]
-        check_has_keyword(inner["json_schema"])
+        if isinstance(schema := inner["json_schema"], dict):  # `true` is a schema too.
+            inner["json_schema"] = as_meant(schema)
     elif wanted.regex:
         (inner,) = json.loads(grammar_from("regex", wanted.regex))["grammars"]
     elif wanted.choice:

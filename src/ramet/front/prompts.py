@@ -95,11 +95,18 @@ def read_ids(ids: Any, vocab_size: int, name: str) -> list[int]:
     return checked
 
 
+def check_not_table(given: Any, name: str) -> None:
+    """Iterating over a data frame gives the names of its columns."""
+    if hasattr(given, "columns"):
+        raise InvalidInputError(f"{name} must be a list, not a table; give one of its columns")
+
+
 def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _as_batch(prompts: Any, noun: str) -> list[Any]:
+    check_not_table(prompts, f"{noun}s")
     prompts = _plain(prompts)
     if isinstance(prompts, str | bytes | Mapping):
         return [prompts]

@@ -54,7 +54,8 @@ class ToolCall(Wire):
 class Message(Wire):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[
-        str | Many[TextPart] | None, expecting("a string or a list of parts of type text")
+        str | Many[TextPart] | None,
+        expecting("a string or a list of parts of type text, with no other fields"),
     ] = None
     name: str | None = None
     tool_calls: Many[ToolCall] | None = None

@@ -7,9 +7,10 @@ from ramet.api.errors import InvalidInputError
 from ramet.api.structured import JSON_LAYOUT, MAX_GRAMMAR_CHARACTERS, StructuredOutputsParams
 from ramet.protocol.conversation import Function
 from ramet.protocol.turn_parser import CALL, END_CALL
+from ramet.protocol.wire import Json
 from ramet.text.tokenizer import Tokenizer
 
-_NO_ARGUMENTS = {"additionalProperties": False}
+_COMBINING = {"allOf", "anyOf", "oneOf", "$ref"}  # Each may bring in further arguments.
 
 
 def call_grammar(
@@ -33,10 +34,20 @@ def call_grammar(
 
 
 def _arguments(function: Function) -> str:
-    schema = {"type": "object", **(function.parameters or _NO_ARGUMENTS), "x-guidance": JSON_LAYOUT}
+    given = function.parameters or {"properties": {}}
+    schema = {"type": "object", **given, "x-guidance": JSON_LAYOUT}
+    if _lists_every_argument(given):
+        schema.setdefault("additionalProperties", False)  # The function would not take them.
     if schema["type"] != "object":
         raise InvalidInputError(f"tools: the parameters of {function.name!r:.60} must be an object")
     return json.dumps(schema)
+
+
+def _lists_every_argument(parameters: Json) -> bool:
+    listed, required = parameters.get("properties"), parameters.get("required", [])
+    if not (isinstance(listed, dict) and isinstance(required, list)):
+        return False
+    return not _COMBINING & parameters.keys() and listed.keys() >= {*map(str, required)}
 
 
 def _tag(spelling: str, tokenizer: Tokenizer) -> str:

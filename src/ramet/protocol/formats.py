@@ -41,14 +41,14 @@ class StructuredOutputs(Wire):
     json_schema: Annotated[Json | str | None, expecting("a JSON schema, as an object or text")] = (
         Field(default=None, validation_alias=AliasChoices("json", "json_schema"))
     )
-    json_object: Literal[True] | None = None
+    json_object: bool = False
     regex: str | None = None
     choice: Many[Annotated[str, Field(min_length=1)]] | None = None
     grammar: str | None = None
 
     @model_validator(mode="after")
     def _check_one(self) -> Self:
-        if len(self.model_fields_set) != 1:
+        if sum(value not in (None, False) for _, value in self) != 1:
             raise ValueError("give exactly one of json, json_object, regex, choice and grammar")
         return self
 

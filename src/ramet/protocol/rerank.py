@@ -20,7 +20,7 @@ class Document(Wire):
 class RerankRequest(WorkRequest):
     query: str
     documents: Annotated[
-        Many[str | Document], expecting('a list of strings or of objects {"text": ...}')
+        Many[str | Document], expecting('a list of strings or of objects {"text": ...} alone')
     ]
     top_n: NonNegativeInt = 0
     """Return only this many of the best. 0 returns all."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ramet.api.errors import InvalidInputError
+from ramet.front.prompts import check_not_table
 from ramet.text.tokenizer import Tokenizer, check_unicode
 
 _MOST_CHARACTERS_PER_TOKEN = 128
@@ -61,7 +62,10 @@ def cut_documents(tokenizer: Tokenizer, questions: Sequence[Question], max_token
 
 
 def _as_list(given: Any, name: str) -> list[Any]:
-    if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable):
+    check_not_table(given, name)
+    if isinstance(given, str | bytes | Mapping | set | frozenset) or not isinstance(
+        given, Iterable
+    ):
         raise InvalidInputError(f"{name} must be a list, not {given!r:.60}")
     return list(given)
 
