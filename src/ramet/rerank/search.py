@@ -9,6 +9,7 @@ from ramet.front.prompts import check_not_table
 from ramet.text.tokenizer import Tokenizer, check_unicode
 
 _MOST_CHARACTERS_PER_TOKEN = 128
+_NOT_LISTS = str | bytes | Mapping | set | frozenset  # Though they can be iterated.
 
 
 @dataclass(slots=True)
@@ -63,9 +64,7 @@ def cut_documents(tokenizer: Tokenizer, questions: Sequence[Question], max_token
 
 def _as_list(given: Any, name: str) -> list[Any]:
     check_not_table(given, name)
-    if isinstance(given, str | bytes | Mapping | set | frozenset) or not isinstance(
-        given, Iterable
-    ):
+    if isinstance(given, _NOT_LISTS) or not isinstance(given, Iterable):
         raise InvalidInputError(f"{name} must be a list, not {given!r:.60}")
     return list(given)
 
