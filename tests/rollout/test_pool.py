@@ -1,8 +1,11 @@
 import asyncio
+import gc
 import json
 import os
+import threading
 import time
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -160,6 +163,41 @@ class TestTwoEnginesOfTwoRanks:
         pool.update_weights(new_weights, transport=transport)
         assert_each_engine_has(new_weights, pool, one_engine)
 
+    @pytest.mark.parametrize("transport", ["ipc", "broadcast"])
+    def test_of_two_updates_at_once_the_later_one_is_served_whole(
+        self, pool, one_engine, new_weights, transport
+    ):
+        def later():
+            for pair in new_weights.items():
+                yield pair
+                begun.set()
+                refused.wait()
+
+        def earlier():
+            yield from ((name, -tensor) for name, tensor in new_weights.items())
+            sent.append(thread.submit(pool[:].update_weights, later()))
+            begun.wait()
+
+        begun, refused, sent = threading.Event(), threading.Event(), []
+        with ThreadPoolExecutor(1) as thread:
+            try:
+                with pytest.raises(EngineError, match="another call has taken over"):
+                    pool.update_weights(earlier(), transport=transport)
+            finally:
+                refused.set()
+        assert len(sent[0].result()) == 2
+        assert_each_engine_has(new_weights, pool, one_engine)
+
+    def test_a_refusal_by_every_engine_is_reported_once(self, pool, monkeypatch):
+        printed = []
+        monkeypatch.setattr("ray._private.worker.logger.error", printed.append)
+        with pytest.raises(InvalidInputError, match="level=3"):
+            pool.sleep(3)
+        pool.stats()
+        gc.collect()
+        pool.stats()
+        assert printed == []
+
     def test_async_calls_wait_out_a_pause_and_can_be_cancelled(self, pool, one_engine, tiny_folder):
         async def step():
             kept = asyncio.create_task(pool.generate_async(PROMPTS, SEEDED))
@@ -180,6 +218,8 @@ class TestTwoEnginesOfTwoRanks:
     def test_bad_prompts_are_numbered_as_the_caller_gave_them(self, pool):
         with pytest.raises(InvalidInputError, match="prompt 6 holds token id 999"):
             pool.generate([*PROMPTS, [999]], SEEDED)
+        with pytest.raises(InvalidInputError, match="prompt 6 is too long"):
+            pool.generate([*PROMPTS, "w5 " * 600], SEEDED)
         assert pool.generate([], SEEDED) == []
 
     def test_a_killed_actor_is_a_clear_error_and_shutdown_frees_the_group(self, pool, new_weights):

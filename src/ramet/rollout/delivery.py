@@ -2,8 +2,9 @@
 
 import threading
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, islice
 from typing import Any, Literal, get_args
 
@@ -17,7 +18,7 @@ from ramet.engine.weight_sources import NamedTensors
 from ramet.rollout.buckets import Unpacker, check_bucket_bytes, pack
 from ramet.rollout.ipc import share_bucket, withdraw
 from ramet.rollout.replica import Replica, ask
-from ramet.rollout.replies import collect
+from ramet.rollout.replies import Calls, collect, ignore
 from ramet.rollout.sender import WeightSender
 
 WeightTransport = Literal["auto", "ipc", "broadcast"]
@@ -30,9 +31,10 @@ class _Control:
 
     replica: Replica
     link_name: str
+    step: Callable[..., Calls]
 
     def init_weight_transfer_engine(self, init_info: dict[str, Any]) -> object:
-        return self._call("join_link", self.link_name, init_info)
+        return collect(ask([self.replica], "join_link", self.link_name, init_info))[0]
 
     def start_weight_update(self) -> object:
         return self._call("begin_weight_update")
@@ -44,7 +46,7 @@ class _Control:
         return self._call("finish_weight_update", weight_version)
 
     def _call(self, method: str, *arguments: Any) -> object:
-        return collect(ask([self.replica], method, *arguments))[0]
+        return collect(self.step([self.replica], method, *arguments))[0]
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +61,7 @@ class Delivery:
 
     def __init__(self, replicas: Sequence[Replica]) -> None:
         self._replicas = replicas
+        self._step = partial(_ask_step, uuid.uuid4().hex)
         self._link: _Link | None = None
         self._sending = threading.Lock()
 
@@ -81,7 +84,7 @@ class Delivery:
             raise EngineError("another call is updating the weights; wait for it to return")
         try:
             sender = self._connect(far, device, bucket_bytes) if far else None
-            collect(ask(self._replicas, "begin_weight_update"))
+            collect(self._step(self._replicas, "begin_weight_update"))
             pairs = chain(first, remaining)
             if near:
                 self._share(pairs, near, sender, device, bucket_bytes)
@@ -90,10 +93,10 @@ class Delivery:
             else:
                 for _ in pairs:  # This rank has no engine, but others need its shards.
                     pass
-            return collect(ask(self._replicas, "finish_weight_update", version))
+            return collect(self._step(self._replicas, "finish_weight_update", version))
         except BaseException:
             self.close()
-            _await_all(self._replicas, "abandon_weight_update")
+            _await_all(self._step(self._replicas, "abandon_weight_update"))
             raise
         finally:
             self._sending.release()
@@ -131,7 +134,7 @@ class Delivery:
         if self._link is None or (self._link.purpose, {self._link.name}) != (purpose, joined):
             self.close()
             name, address = uuid.uuid4().hex, ray.util.get_node_ip_address()
-            controls = [_Control(replica, name) for replica in far]
+            controls = [_Control(replica, name, self._step) for replica in far]
             sender = WeightSender(controls, address, device=device, bucket_bytes=bucket_bytes)
             self._link = _Link(name, purpose, sender)
         return self._link.sender
@@ -147,19 +150,23 @@ class Delivery:
         """The weights can be read only once, so the other engines get theirs from the bucket."""
         (bucket, handle), unpacker = share_bucket(bucket_bytes, device), Unpacker()
         try:
-            collect(ask(near, "open_bucket", handle))
+            collect(self._step(near, "open_bucket", handle))
             withdraw(handle)
             for pieces in pack(weights, bucket):
-                reads = ask(near, "read_bucket", pieces)
+                reads = self._step(near, "read_bucket", pieces)
                 if sender:
                     sender.send(unpacker.unpack(pieces, bucket))
                 collect(reads)
         finally:
-            _await_all(near, "close_bucket")
+            _await_all(self._step(near, "close_bucket"))
 
 
-def _await_all(replicas: Sequence[Replica], method: str) -> None:
+def _ask_step(sender: str, replicas: Sequence[Replica], method: str, *arguments: Any) -> Calls:
+    return ask(replicas, "update_step", sender, method, *arguments)
+
+
+def _await_all(calls: Calls) -> None:
     """For tidying up, where a dead engine must not hide the first error."""
-    calls = list(ask(replicas, method).values())
-    if calls:
-        ray.wait(calls, num_returns=len(calls), timeout=_ABANDON_SECONDS)
+    if pending := list(calls.values()):
+        ray.wait(pending, num_returns=len(pending), timeout=_ABANDON_SECONDS)
+    ignore(pending)

@@ -1,12 +1,13 @@
 """An engine as a Ray actor: `AsyncLLM`'s calls, and the receiving ends of weight transfers."""
 
 import asyncio
+import re
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ramet.api.errors import EngineError
+from ramet.api.errors import EngineError, InvalidInputError
 from ramet.api.messages import EngineLimits
 from ramet.api.options import EngineOptions
 from ramet.api.sampling import SamplingParams
@@ -18,6 +19,7 @@ from ramet.rollout.buckets import Piece, Unpacker
 from ramet.rollout.ipc import BucketHandle, open_bucket
 from ramet.rollout.packing import Packed, as_bytes, pack
 
+_PROMPT_NUMBER = re.compile(r"(?:(?<=^prompt )|(?<=^sampling_params of prompt ))\d+")
 _FORWARDED = (
     "generate",
     "chat",
@@ -61,7 +63,8 @@ class EngineActor(Worker):
     def __init__(self) -> None:
         self._link_name: str | None = None
         self._bucket: tuple[Tensor, Unpacker] | None = None
-        self._reading = asyncio.Lock()
+        self._sender: str | None = None
+        self._turn = asyncio.Lock()
 
     async def start(
         self, options: EngineOptions, defaults: SamplingParams, ranks: RayRanks, asleep: bool
@@ -78,9 +81,15 @@ class EngineActor(Worker):
     async def engine_options(self) -> EngineOptions:
         return self._llm.options
 
-    async def generate_packed(self, *arguments: Any, **named: Any) -> Packed:
+    async def generate_packed(self, positions: list[int], *arguments: Any, **named: Any) -> Packed:
+        """`positions` are those of these prompts among all that the pool was given."""
+
         def build() -> GenerationJob:
-            job = self._llm.intake.generate(*arguments, **named)
+            try:
+                job = self._llm.intake.generate(*arguments, **named)
+            except InvalidInputError as error:
+                told = _PROMPT_NUMBER.sub(lambda at: str(positions[int(at[0])]), str(error))
+                raise InvalidInputError(told) from None
             job.read_alternatives = as_bytes
             return job
 
@@ -92,6 +101,18 @@ class EngineActor(Worker):
         if state.asleep or state.paused:
             raise EngineError(state.hold_reason)
         return await self.generate_packed(*arguments, **named)
+
+    async def update_step(self, sender: str, method: str, *arguments: Any) -> Any:
+        """Copies of a pool cannot see each other's updates, so the engine keeps them apart.
+
+        The latest to begin takes over, since the sender of an unfinished one may have died.
+        """
+        async with self._turn:
+            if method == "begin_weight_update":
+                self._sender, self._bucket = sender, None
+            elif sender != self._sender:
+                raise EngineError("another call has taken over the update; send one at a time")
+            return await getattr(self, method)(*arguments)
 
     async def link_name(self) -> str | None:
         return self._link_name
@@ -109,12 +130,10 @@ class EngineActor(Worker):
 
     async def read_bucket(self, pieces: list[Piece]) -> None:
         """Once this returns, the trainer may fill the bucket again."""
-        async with self._reading:
-            if self._bucket is None:
-                raise EngineError("no bucket is open")
-            bucket, unpacker = self._bucket
-            await self._llm.load_weights(unpacker.unpack(pieces, bucket))
+        if self._bucket is None:
+            raise EngineError("no bucket is open")
+        bucket, unpacker = self._bucket
+        await self._llm.load_weights(unpacker.unpack(pieces, bucket))
 
     async def close_bucket(self) -> None:
-        async with self._reading:
-            self._bucket = None
+        self._bucket = None

@@ -212,6 +212,7 @@ class EnginePool(Sequence[Any]):
                     calls |= ask(
                         [self.replicas[engine]],
                         method,
+                        share,
                         [texts[at] or ids[at].tolist() for at in share],
                         [each[at] for at in share],
                         priority=[priorities[at] for at in share],

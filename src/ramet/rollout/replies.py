@@ -1,7 +1,7 @@
 """Waits for several actors at once, and turns the first failure into an error that names it."""
 
 import asyncio
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,11 +16,21 @@ Calls = Mapping[str, Any]  # Ray's reference to each reply, by the name of who g
 def collect(calls: Calls) -> list[Any]:
     """In the order of `calls`. A failure is raised at once, as the others may be waiting on it."""
     names, replies = {call: name for name, call in calls.items()}, {}
-    while pending := [call for call in names if call not in replies]:
-        (call,), _ = ray.wait(pending)
-        with _explained(names[call]):
-            replies[call] = ray.get(call)
+    try:
+        while pending := [call for call in names if call not in replies]:
+            (call,), _ = ray.wait(pending)
+            with _explained(names[call]):
+                replies[call] = ray.get(call)
+    except RametError:
+        ignore(pending)
+        raise
     return [replies[call] for call in names]
+
+
+def ignore(calls: Iterable[Any]) -> None:
+    """Ray prints the traceback of each failed call that nobody has asked for."""
+    for call in calls:
+        call.future()
 
 
 async def collect_async(calls: Calls) -> list[Any]:
