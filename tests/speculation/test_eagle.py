@@ -7,11 +7,15 @@ from safetensors.torch import load_file, save_file
 
 from ramet import LLM, SamplingParams
 from ramet.api.errors import InvalidInputError, ModelError
+from ramet.api.options import ModelOptions
+from ramet.models.eagle_checkpoint import read_eagle
+from ramet.models.spec import read_spec
 from ramet.speculation.eagle import EagleDrafter
 from support.eagle import PlainHead
 from support.models import Reference, edit_json, random_tokens, save_tiny_model
 
 DEPTH = 3
+TAPS = "eagle_aux_hidden_state_layer_ids"
 SOME_IDS = list(range(1, 256, 3))
 GREEDY = SamplingParams(temperature=0, max_tokens=8, speculation_horizon=DEPTH, detokenize=False)
 # A long shared prefix, branches that part after it, a prefix of another, equals and a lone token.
@@ -82,7 +86,7 @@ def assert_drafts_match(drafted, head):
     ("layout", "variant"),
     [
         ("native", {}),
-        ("pickled", {"ids": SOME_IDS, "taps": [6, 0, 0, 3]}),
+        ("pickled", {"ids": SOME_IDS, "taps": [0, 0, 3, 6]}),
         ("speculators", {"ids": SOME_IDS, "norm_before_residual": True, "width": 32}),
         ("speculators", {"norm_output": True, "norm_before_fc": True, "taps": [1, 5]}),
         ("speculators", {"fc_norm": True, "qwen": True, "window": 9}),
@@ -94,6 +98,37 @@ def test_layouts_and_variants(folder, target, tmp_path, drafted, layout, variant
     with start(folder, head.save(tmp_path, layout)) as llm:
         llm.generate(PROMPTS[-2:], GREEDY)
     assert_drafts_match(drafted, head)
+
+
+def spec_with(folder, head, tmp_path, fields):
+    edit_json(head.save(tmp_path) / "config.json", **fields)
+    return read_eagle(tmp_path, read_spec(folder, ModelOptions(model=folder))).spec
+
+
+@pytest.mark.parametrize(
+    ("fields", "taps"),
+    [
+        ({"eagle_config": {TAPS: [1, 2, 3]}}, (2, 3, 4)),
+        ({"eagle_config": {TAPS: [4, 1, 2]}, TAPS: None}, (2, 3, 5)),
+        ({"eagle_config": {TAPS: [2, 3, 5]}}, (2, 3, 5)),
+        ({"eagle_config": {TAPS: [1, 3, 6]}}, (1, 3, 6)),
+        ({"eagle_config": {TAPS: [1, 2, 3]}, TAPS: [1, 4, 2]}, (1, 2, 4)),
+        ({"target_layer_ids": [0, 2, 5]}, (1, 3, 6)),
+    ],
+    ids=["outputs", "unordered", "inputs", "to-the-last", "top-level", "deepspec"],
+)
+def test_each_trainers_way_of_naming_layers(folder, head, tmp_path, fields, taps):
+    assert spec_with(folder, head, tmp_path, fields).taps == taps
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"num_hidden_layers": 40}, {"layer_types": ["full_attention", "sliding_attention"]}],
+    ids=["count", "types"],
+)
+def test_a_config_may_list_the_models_layers(folder, head, tmp_path, fields):
+    spec = spec_with(folder, head, tmp_path, fields | {"sliding_window": 9})
+    assert (spec.layer.layers, spec.window) == (1, None)
 
 
 @each_device
@@ -172,8 +207,9 @@ def test_the_heads_memory_is_taken_from_the_caches(folder, head, tmp_path):
     ("fields", "weights", "cause"),
     [
         ({"vocab_size": 300}, {}, "vocabulary of 300 tokens"),
-        ({"num_hidden_layers": 2}, {}, "has 2 layers"),
-        ({"eagle_aux_hidden_state_layer_ids": [1, 2, 7]}, {}, "layers 0 to 6"),
+        ({}, {"layers.1.input_layernorm.weight": torch.ones(64)}, "has 2 layers"),
+        ({}, {"lm_head.weight": None}, "no lm_head.weight, .* copy the model's"),
+        ({TAPS: [1, 2, 7]}, {}, "layers 0 to 6"),
         ({"hidden_size": 32}, {}, "no embed_tokens.weight"),
         ({"intermediate_size": 64}, {}, r"mlp\.\w+\.weight has shape"),
         ({"fc_norm": True}, {}, "lacks 3 weights, such as fc_norm.0"),
@@ -182,11 +218,11 @@ def test_the_heads_memory_is_taken_from_the_caches(folder, head, tmp_path):
         ({}, {"d2t": None}, "needs a d2t"),
         ({}, {"d2t": torch.tensor(SOME_IDS)}, "d2t must hold offsets"),
         ({}, {"fc.weight": torch.tensor(1.0)}, "hidden size is 64"),
-        ({"eagle_aux_hidden_state_layer_ids": 3}, {}, "layer_ids has 3: .* list"),
+        ({TAPS: 3}, {}, "layer_ids has 3: .* list"),
         ({"transformer_layer_config": "x"}, {}, "transformer_layer_config has 'x'"),
         ({"layer_types": ["sliding_attention"], "sliding_window": -1}, {}, "window has -1"),
     ],
-    ids=range(14),
+    ids=range(15),
 )
 def test_a_head_that_does_not_fit_is_refused(folder, head, tmp_path, fields, weights, cause):
     file = head.save(tmp_path) / "model.safetensors"

@@ -16,6 +16,7 @@ from ramet.models.spec import ModelSpec, spec_from_fields
 PICKLED_WEIGHTS = "pytorch_model.bin"
 LAYER = "layers.0."
 EMBEDDING = "embed_tokens.weight"
+OUTPUT = "lm_head.weight"
 TRAINING_ONLY = ("t2d", "verifier_")
 
 
@@ -27,8 +28,12 @@ class _Layout(BaseModel):
     eagle_config: dict[str, Any] | None = None
 
 
-class _Settings(BaseModel):
+class _Taps(BaseModel):
     eagle_aux_hidden_state_layer_ids: list[int] | None = None
+    target_layer_ids: list[int] | None = None
+
+
+class _Settings(BaseModel):
     target_hidden_size: PositiveInt | None = None
     draft_vocab_size: PositiveInt | None = None
     norm_before_residual: bool | None = None
@@ -67,6 +72,10 @@ def read_eagle(folder: Path, target: ModelSpec) -> EagleCheckpoint:
     fields, weights = read_json(folder / "config.json"), _read_tensors(folder)
     if "fc.weight" not in weights or LAYER + "hidden_norm.weight" not in weights:
         raise ModelError("it is not an EAGLE-3 head, which has the weights fc and hidden_norm")
+    if (layers := len({name.split(".")[1] for name in weights if name.startswith("layers.")})) > 1:
+        raise ModelError(f"it has {layers} layers, and Ramet runs heads of one")
+    if OUTPUT not in weights:
+        raise ModelError(f"it has no {OUTPUT}, which Ramet needs; copy the model's into its file")
     spec = _read_spec(folder, fields, weights, target)
     _check_fit(spec, target, torch.atleast_1d(weights["fc.weight"]).shape[-1])
     return EagleCheckpoint(spec, weights, _target_ids(weights.pop("d2t", None), spec))
@@ -117,13 +126,15 @@ def _read_spec(
     # What heads call their architecture varies, and says nothing about their layer.
     family = "Qwen3" if LAYER + "self_attn.q_norm.weight" in weights else "Llama"
     named = {"architectures": [f"{family}ForCausalLM"], "model_type": family.lower()}
-    layer = spec_from_fields(layer_fields | named, folder / "config.json")
-    windowed = "sliding_attention" in (layer_fields.get("layer_types") or ())
-    taps = settings.eagle_aux_hidden_state_layer_ids
+    # Some configs are copies of the target's, and still list its layers.
+    single = {"num_hidden_layers": 1, "layer_types": None}
+    layer = spec_from_fields(layer_fields | named | single, folder / "config.json")
+    kinds = layer_fields.get("layer_types")
+    windowed = isinstance(kinds, list) and kinds[:1] == ["sliding_attention"]
     return EagleSpec(
         layer=layer,
         window=_checked(_Window, layer_fields).sliding_window if windowed else None,
-        taps=tuple(taps or (2, target.layers // 2, target.layers - 3)),
+        taps=_read_taps(fields, layout.eagle_config or {}, target.layers),
         target_hidden_size=settings.target_hidden_size or target.hidden_size,
         draft_vocab_size=settings.draft_vocab_size or layer.vocab_size,
         has_embedding=EMBEDDING in weights,
@@ -134,10 +145,23 @@ def _read_spec(
     )
 
 
+def _read_taps(fields: dict[str, Any], nested: dict[str, Any], layers: int) -> tuple[int, ...]:
+    """Trainers join states as the layers make them, whatever order a config lists them in."""
+    given = _checked(_Taps, fields)
+    if ids := given.eagle_aux_hidden_state_layer_ids:
+        leaving = False
+    elif ids := _checked(_Taps, nested).eagle_aux_hidden_state_layer_ids:
+        # Most trainers name the layer that a state leaves, and then the usual first tap is 1.
+        leaving = min(ids) == 1 and max(ids) < layers - 1
+    elif ids := given.target_layer_ids:
+        leaving = True
+    else:
+        return 2, layers // 2, layers - 3
+    return tuple(sorted(layer + leaving for layer in ids))
+
+
 def _check_fit(spec: EagleSpec, target: ModelSpec, fc_inputs: int) -> None:
     layer, taps = spec.layer, len(spec.taps)
-    if layer.layers != 1:
-        raise ModelError(f"it has {layer.layers} layers, and Ramet runs heads of one")
     if layer.vocab_size != target.vocab_size:
         raise ModelError(
             f"it is for a vocabulary of {layer.vocab_size} tokens, "
