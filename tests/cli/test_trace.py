@@ -96,4 +96,13 @@ def test_a_malformed_line_is_named(runs, trace, tmp_path, damage, cause):
 def test_missing_and_empty_logs(trace, tmp_path):
     assert "cannot read" in trace("summary", tmp_path / "log")[1]
     (tmp_path / "log").touch()
-    assert "has no events" in trace("summary", tmp_path / "log")[1]
+    for command in (["compare", tmp_path / "log"], ["timeline", "--output", tmp_path / "out"]):
+        status, text = trace(*command, tmp_path / "log")
+        assert status == 2 and "no events" in text
+
+
+def test_an_idle_engines_log_does_not_hide_its_pools(runs, trace, tmp_path):
+    (idle := tmp_path / "idle").touch()
+    status, text = trace("summary", idle, runs[0][0])
+    assert status == 0 and text.startswith(f"{idle} has no events\n") and "dp 0 of 3" in text
+    assert trace("timeline", idle, runs[0][0], "--output", tmp_path / "out") == (0, "")

@@ -69,18 +69,14 @@ _EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="e
 
 
 def read_events(path: Path) -> Iterator[tuple[int, Event]]:
-    """Each with its line number. Blank lines are skipped."""
-    empty = True
+    """Each with its line number. Blank lines are skipped. An idle engine's log has none."""
     try:
         with path.open("rb") as lines:
             for number, line in enumerate(lines, start=1):
                 if line.strip():
-                    empty = False
                     yield number, _parse(line.strip(), f"{path}:{number}")
     except OSError as error:
         raise InvalidInputError(f"cannot read {path}: {error.strerror}") from None
-    if empty:
-        raise InvalidInputError(f"{path} has no events")
 
 
 def _parse(line: bytes, place: str) -> Event:

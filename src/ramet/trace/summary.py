@@ -30,6 +30,8 @@ def summarise(path: Path) -> str:
         else:
             before.update(event.before_k_histogram)
             after.update(event.after_k_histogram)
+    if not ranks:
+        return f"{path} has no events"
     rows = {
         "ranks": "; ".join(ranks),
         **totals,

@@ -12,6 +12,8 @@ from ramet.trace.events import Schedule, read_events
 def write_timeline(logs: Sequence[Path], output: Path) -> None:
     """Each log is a process, and time counts from the earliest event."""
     entries = [entry for number, log in enumerate(logs, 1) for entry in _entries(log, number)]
+    if not entries:
+        raise InvalidInputError(f"there are no events in {', '.join(map(str, logs))}")
     origin = min(entry["ts"] for entry in entries)
     for entry in entries:
         entry["ts"] -= origin
