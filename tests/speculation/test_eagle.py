@@ -100,6 +100,17 @@ def test_layouts_and_variants(folder, target, tmp_path, drafted, layout, variant
     assert_drafts_match(drafted, head)
 
 
+@each_device
+def test_a_head_without_an_output_layer_uses_the_models(folder, target, tmp_path, drafted, device):
+    head = PlainHead(target).randomise()
+    head.lm_head = target.lm_head
+    file = head.save(tmp_path) / "model.safetensors"
+    save_file({n: w.clone() for n, w in load_file(file).items() if n != "lm_head.weight"}, file)
+    with start(folder, tmp_path, device=device) as llm:
+        llm.generate(PROMPTS[-2:], GREEDY)
+    assert_drafts_match(drafted, head)
+
+
 def spec_with(folder, head, tmp_path, fields):
     edit_json(head.save(tmp_path) / "config.json", **fields)
     return read_eagle(tmp_path, read_spec(folder, ModelOptions(model=folder))).spec
@@ -208,7 +219,8 @@ def test_the_heads_memory_is_taken_from_the_caches(folder, head, tmp_path):
     [
         ({"vocab_size": 300}, {}, "vocabulary of 300 tokens"),
         ({}, {"layers.1.input_layernorm.weight": torch.ones(64)}, "has 2 layers"),
-        ({}, {"lm_head.weight": None}, "no lm_head.weight, .* copy the model's"),
+        ({}, {"lm_head.weight": None}, "no lm_head.weight for its draft_vocab_size of 85"),
+        ({"hidden_act": "gelu"}, {}, "hidden_act[^;]*$"),
         ({TAPS: [1, 2, 7]}, {}, "layers 0 to 6"),
         ({"hidden_size": 32}, {}, "no embed_tokens.weight"),
         ({"intermediate_size": 64}, {}, r"mlp\.\w+\.weight has shape"),
@@ -222,7 +234,7 @@ def test_the_heads_memory_is_taken_from_the_caches(folder, head, tmp_path):
         ({"transformer_layer_config": "x"}, {}, "transformer_layer_config has 'x'"),
         ({"layer_types": ["sliding_attention"], "sliding_window": -1}, {}, "window has -1"),
     ],
-    ids=range(15),
+    ids=range(16),
 )
 def test_a_head_that_does_not_fit_is_refused(folder, head, tmp_path, fields, weights, cause):
     file = head.save(tmp_path) / "model.safetensors"

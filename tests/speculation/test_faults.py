@@ -25,6 +25,11 @@ def test_a_horizon_function_of_other_arguments_is_refused_at_start():
         SpeculativeConfig(method="suffix", horizon=lambda request: 1)
 
 
+def test_a_number_as_the_horizon_is_told_where_it_belongs():
+    with pytest.raises(InvalidInputError, match="auto or a function; .* speculation_horizon"):
+        SpeculativeConfig(method="suffix", horizon=3)
+
+
 def test_a_horizon_function_that_fails_is_named_and_the_next_call_runs(tiny_folder):
     answers = [None]
     config = {"method": "suffix", "horizon": lambda request, length: answers[-1]}

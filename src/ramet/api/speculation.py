@@ -8,9 +8,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
+from ramet.api.fairness import expecting
 from ramet.api.settings import Settings
 
 MAX_DRAFT_TOKENS = 64
+_HORIZONS = "auto or a function; for a fixed number, set speculation_horizon in SamplingParams"
 
 
 def _as_text(value: object) -> object:
@@ -31,7 +33,7 @@ class SpeculativeConfig(Settings):
     num_speculative_tokens: Annotated[int, Field(ge=1, le=MAX_DRAFT_TOKENS)] = 8
     """The longest draft. Default: 8 for suffix, and 3 for eagle3."""
 
-    horizon: Callable[..., int] | Literal["auto"] = "auto"
+    horizon: Annotated[Callable[..., int] | Literal["auto"], expecting(_HORIZONS)] = "auto"
     """How many draft tokens a request that sets no `speculation_horizon` verifies: auto, or a
     function of the `EngineRequest` and its draft's length."""
 

@@ -56,7 +56,8 @@ class EagleHead:
         self._down = places.linear(mlp, {"down_proj": hidden}, inner, traits.mlp_bias)
         self._final_norm = norm("norm")
         vocabulary = Axis.whole(spec.draft_vocab_size)
-        self._output = places.linear("", {"lm_head": vocabulary}, hidden, False)
+        if spec.has_output:
+            self._output = places.linear("", {"lm_head": vocabulary}, hidden, False)
         self._target_ids = allocate((spec.draft_vocab_size,), torch.int64)
 
     def load(self, checkpoint: EagleCheckpoint) -> None:

@@ -54,6 +54,7 @@ class EagleSpec:
     target_hidden_size: int
     draft_vocab_size: int
     has_embedding: bool  # Otherwise it uses the target's.
+    has_output: bool  # Likewise.
     norm_before_residual: bool
     norm_output: bool  # The next pass takes the state after the final norm.
     norm_before_fc: bool  # One norm over all taps.
@@ -74,8 +75,6 @@ def read_eagle(folder: Path, target: ModelSpec) -> EagleCheckpoint:
         raise ModelError("it is not an EAGLE-3 head, which has the weights fc and hidden_norm")
     if (layers := len({name.split(".")[1] for name in weights if name.startswith("layers.")})) > 1:
         raise ModelError(f"it has {layers} layers, and Ramet runs heads of one")
-    if OUTPUT not in weights:
-        raise ModelError(f"it has no {OUTPUT}, which Ramet needs; copy the model's into its file")
     spec = _read_spec(folder, fields, weights, target)
     _check_fit(spec, target, torch.atleast_1d(weights["fc.weight"]).shape[-1])
     return EagleCheckpoint(spec, weights, _target_ids(weights.pop("d2t", None), spec))
@@ -138,6 +137,7 @@ def _read_spec(
         target_hidden_size=settings.target_hidden_size or target.hidden_size,
         draft_vocab_size=settings.draft_vocab_size or layer.vocab_size,
         has_embedding=EMBEDDING in weights,
+        has_output=OUTPUT in weights,
         norm_before_residual=bool(settings.norm_before_residual),
         norm_output=bool(settings.norm_output),
         norm_before_fc=bool(settings.norm_before_fc),
@@ -177,11 +177,13 @@ def _check_fit(spec: EagleSpec, target: ModelSpec, fc_inputs: int) -> None:
             f"it reads {taps} states of {fc_inputs} values in all, "
             f"but the model's hidden size is {target.hidden_size}"
         )
-    if not spec.has_embedding and layer.hidden_size != target.hidden_size:
+    if not (spec.has_embedding and spec.has_output) and layer.hidden_size != target.hidden_size:
         raise ModelError(
-            f"it has no {EMBEDDING}, and the model's are {target.hidden_size} wide, "
-            f"not {layer.hidden_size}"
+            f"it has no {OUTPUT if spec.has_embedding else EMBEDDING}, and the model's are "
+            f"{target.hidden_size} wide, not {layer.hidden_size}"
         )
+    if not spec.has_output and spec.draft_vocab_size != target.vocab_size:
+        raise ModelError(f"it has no {OUTPUT} for its draft_vocab_size of {spec.draft_vocab_size}")
 
 
 def _target_ids(offsets: Tensor | None, spec: EagleSpec) -> Tensor:

@@ -10,7 +10,7 @@ from ramet.api.errors import ModelError
 
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 LAYER_TYPES = ("full_attention", "sliding_attention")
-TRY_TRANSFORMERS = 'model_impl="transformers" may run it'
+TRY_TRANSFORMERS = '; model_impl="transformers" may run it'
 
 
 def read_rope(config: Any, head_dim: int) -> tuple[Tensor, float]:
@@ -20,7 +20,7 @@ def read_rope(config: Any, head_dim: int) -> tuple[Tensor, float]:
     if kind not in ROPE_TYPES:
         raise ModelError(
             f"rope_type {kind!r} is not supported; Ramet's own decoder has "
-            f"{', '.join(ROPE_TYPES)}, and {TRY_TRANSFORMERS}"
+            f"{', '.join(ROPE_TYPES)}{TRY_TRANSFORMERS}"
         )
     if rope.get("partial_rotary_factor") not in (None, 1.0):
         raise ModelError("config field partial_rotary_factor is not supported")

@@ -131,10 +131,10 @@ def spec_from_fields(fields: dict[str, Any], source: Path) -> ModelSpec:
     if (family := _own_family(fields)) is None:
         raise ModelError(
             f"architecture {_architecture(fields)} is not one of Ramet's own "
-            f"({', '.join(all_families())}); {TRY_TRANSFORMERS}"
+            f"({', '.join(all_families())}){TRY_TRANSFORMERS}"
         )
     _check_neutral(fields, NEUTRAL_FIELDS | NEUTRAL_IN_OWN_DECODER)
-    _check_neutral(fields, {"hidden_act": "silu"}, f"; {TRY_TRANSFORMERS}")
+    _check_neutral(fields, {"hidden_act": "silu"}, TRY_TRANSFORMERS)
     try:
         config = getattr(transformers, f"{family.name}Config")(**fields)
         traits = family.traits(config)

@@ -119,7 +119,7 @@ class Runner:
         if head_memory:
             self._regions["weights"].append(region := Region(device, head_memory.weight_bytes))
             self.head = HeadRunner(
-                head_memory.load(weights.embedding, region.allocate), head_memory,
+                head_memory.load(weights.embedding, region.allocate), model, head_memory,
                 head_memory.buffers(slots, scratch.allocate),
                 self._state, self._settings, queue, logits[0],
             )  # fmt: skip

@@ -21,6 +21,7 @@ from ramet.kernels.rotary import Placement
 from ramet.kernels.row_state import DRAW_TABLE_FIELDS, word
 from ramet.kernels.sampling import DRAW_FIELDS, draw
 from ramet.kernels.work_list import Segments, SharedSpans, build_work_list
+from ramet.models.decoder import Decoder
 from ramet.models.eagle import EagleHead
 from ramet.runner.device import Queue, wait_and_time
 from ramet.runner.graphs import Graphs, graph_sizes
@@ -34,6 +35,7 @@ class HeadRunner:
     def __init__(
         self,
         model: EagleHead,
+        target: Decoder,
         memory: HeadMemory,
         buffers: HeadBuffers,
         state: StepState,
@@ -42,6 +44,7 @@ class HeadRunner:
         logits: Tensor,  # [positions at a time, vocabulary] float32 scratch
     ) -> None:
         self._model, self._buffers, self._logits = model, buffers, logits
+        self._write_logits = (model if model.spec.has_output else target).logits
         self._state, self._settings, self._queue = state, settings, queue
         self.tiling, self._depth = memory.tiling, memory.depth
         (self._rows, self._length), depth = state.slot_table.shape, memory.depth
@@ -82,6 +85,7 @@ class HeadRunner:
             drawn, done = queue.download(self._drawn[:, :count].contiguous()), queue.mark()
         divisors = self._settings.divisors[order.rows, None]
 
+        @np.errstate(all="ignore")  # A head that overflows is only never right.
         def collect() -> HeadDrafts:
             wait_and_time(started, done)
             token_ids, logit, certain = drawn.numpy().T
@@ -140,7 +144,7 @@ class HeadRunner:
             )
             for chunk, draws, drawn in zip(*parts, strict=True):
                 scores = logits[: len(chunk)]
-                model.logits(chunk, scores)
+                self._write_logits(chunk, scores)
                 draw(scores, scores, draws, state.row_states, drawn, tempered=True)
             token_ids = self._drawn[index, :size, 0]
 

@@ -15,6 +15,7 @@ from ramet.models.checkpoint import locate
 from ramet.models.eagle import EagleHead
 from ramet.models.eagle_checkpoint import PICKLED_WEIGHTS, read_eagle
 from ramet.models.places import Allocate, Precision
+from ramet.models.positions import TRY_TRANSFORMERS
 from ramet.models.spec import ModelSpec
 from ramet.runner.graphs import graph_sizes
 from ramet.runner.memory_plan import GRAPH_BYTES_PER_LAYER, Sizes
@@ -92,4 +93,5 @@ class HeadMemory:
         try:
             yield
         except ModelError as error:
-            raise ModelError(f"cannot draft with {self._name}: {error}") from error
+            cause = str(error).removesuffix(TRY_TRANSFORMERS)  # Which runs no head.
+            raise ModelError(f"cannot draft with {self._name}: {cause}") from error
