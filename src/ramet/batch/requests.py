@@ -1,7 +1,7 @@
 """Reads what each row asks for."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -40,13 +40,11 @@ class RequestReader:
         prompt = _plain(row.get("prompt"))
         if prompt is None:
             raise InvalidInputError("the row has no prompt or messages")
-        if not isinstance(prompt, str | list):
+        if not isinstance(prompt, str | list | tuple):
             raise InvalidInputError(f"the prompt must be text or token ids, not {prompt!r:.60}")
         if not (prompt.strip() if isinstance(prompt, str) else prompt):
             raise InvalidInputError("the prompt is empty")
-        if isinstance(prompt, list) and any(type(token) is not int for token in prompt):
-            raise InvalidInputError(f"a prompt that is a list must be token ids: {prompt!r:.60}")
-        return Ask(params, prompt=prompt)
+        return Ask(params, prompt=prompt if isinstance(prompt, str) else _read_ids(prompt))
 
     def _params(self, given: Any) -> SamplingParams:
         if given is None or given == "":
@@ -78,6 +76,24 @@ class RequestReader:
         if self._defaults.seed is not None and url not in RERANK_URLS:
             body = {"seed": self._defaults.seed} | body
         return Call(url, body)
+
+
+def without_padding(row: Row) -> Row:
+    """For a row from Arrow, where a tool call or a schema has those of all rows merged into it."""
+    return row | {name: _unpadded(row[name]) for name in ("messages", PARAMS_COLUMN) if name in row}
+
+
+def _unpadded(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _unpadded(field) for name, field in _without_nulls(value).items()}
+    return list(map(_unpadded, value)) if isinstance(value, list) else value
+
+
+def _read_ids(given: Sequence[Any]) -> list[int]:
+    ids = [token if type(token) is int else _plain(token) for token in given]
+    if any(type(token) is not int for token in ids):
+        raise InvalidInputError(f"a prompt that is a list must be token ids: {given!r:.60}")
+    return ids
 
 
 def _read_messages(given: Any) -> list[Row]:

@@ -5,6 +5,8 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+
 from ramet.api.errors import InvalidInputError
 
 _FIELD = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
@@ -32,6 +34,16 @@ class Template:
 def _as_text(value: Any, name: str) -> str:
     if value is None:
         raise InvalidInputError(f"the row has no {name}")
-    if isinstance(value, list | dict):
-        return json.dumps(value, ensure_ascii=False, default=str)
-    return str(value)
+    try:
+        if isinstance(value, list | dict | np.ndarray):
+            return json.dumps(value, ensure_ascii=False, default=_spelled)
+        return str(_spelled(value))
+    except UnicodeDecodeError:
+        raise InvalidInputError(f"{name} holds bytes that are not UTF-8 text") from None
+
+
+def _spelled(value: Any) -> Any:
+    """`str` would leave out the middle of an array, and show bytes as Python's source."""
+    if isinstance(value, np.ndarray):
+        return value.tolist()
+    return value.decode() if isinstance(value, bytes) else str(value)

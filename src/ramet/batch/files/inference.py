@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from ramet.batch.work import Row
 
-_MISFITS = pa.ArrowException, OverflowError, UnicodeError
+MISFITS = pa.ArrowException, OverflowError, UnicodeError
 
 
 def common_type(first: pa.DataType, second: pa.DataType) -> pa.DataType:
@@ -28,14 +28,14 @@ def infer_schema(columns: list[str], read: Callable[[], Iterable[Row]]) -> pa.Sc
                 types[name] = common_type(known, found)
                 if pa.null() != known != found != pa.null():
                     widened.add(name)
-            except _MISFITS:
+            except MISFITS:
                 types[name] = pa.string()
     # A wider type need not hold every value: a float does not hold a 64-bit id.
     for group in batched(read() if widened else (), 1024):
         for name in widened:
             try:
                 pa.array([row.get(name) for row in group], types[name])
-            except _MISFITS:
+            except MISFITS:
                 types[name] = pa.string()
     # Parquet cannot hold an object without fields.
     return pa.schema({n: pa.string() if "struct<>" in str(t) else t for n, t in types.items()})

@@ -24,7 +24,7 @@ from ramet.batch.files.records import (
     read_parquet,
 )
 from ramet.batch.files.spreadsheets import read_csv
-from ramet.batch.requests import CALL_COLUMNS, PARAMS_COLUMN, PROMPT_COLUMNS
+from ramet.batch.requests import CALL_COLUMNS, PARAMS_COLUMN, PROMPT_COLUMNS, without_padding
 from ramet.batch.template import Template
 from ramet.batch.work import Row, Work
 from ramet.rerank.files.rows import column_name
@@ -112,6 +112,8 @@ class Source:
         for index, (record, is_wanted) in enumerate(zip(records, wanted, strict=False)):
             if is_wanted:
                 row = {name: _first_held(record.row, spellings) for name, spellings in used}
+                if self.format == "parquet":
+                    row = without_padding(row)
                 yield Work(index, row, error=record.fault)
 
     def schema(self) -> pa.Schema:

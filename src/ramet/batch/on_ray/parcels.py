@@ -4,6 +4,7 @@ import pickle
 from dataclasses import dataclass
 
 import pyarrow as pa
+from ray import cloudpickle
 
 from ramet.api.errors import RametError
 from ramet.batch.work import Work
@@ -21,7 +22,8 @@ class Parcel:
 
 
 def pack(*parcels: Parcel) -> pa.Table:
-    return pa.table({_COLUMN: pa.array(map(pickle.dumps, parcels), pa.large_binary())})
+    """A row may hold instances of a script's own classes, which plain pickle cannot find."""
+    return pa.table({_COLUMN: pa.array(map(cloudpickle.dumps, parcels), pa.large_binary())})
 
 
 def unpack(block: pa.Table) -> list[Parcel]:

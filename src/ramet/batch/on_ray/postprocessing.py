@@ -4,12 +4,14 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
+from pydantic import BaseModel
 
 from ramet.api.errors import InvalidInputError
-from ramet.batch.columns import blank_answer, check_no_clash, output_schema, plain_row
+from ramet.batch.columns import blank_answer, output_schema, plain_row
 from ramet.batch.config import ProcessorConfig
-from ramet.batch.files.inference import common_type
+from ramet.batch.files.inference import MISFITS, common_type
 from ramet.batch.on_ray.parcels import unpack
 from ramet.batch.work import Row, Work
 
@@ -47,7 +49,10 @@ class PostprocessWorker:
         if not self._types:  # Every row so far has failed, and still needs the others' columns.
             self._made(inputs[0], Work(0, works[0].row, answer=self._blank))
         rows = [row | {"error": work.error} for row, work in zip(made, works, strict=True)]
-        return pa.Table.from_pylist(rows, pa.schema(self._types | {"error": pa.string()}))
+        schema = pa.schema(self._types | {"error": pa.string()})
+        with suppress(*MISFITS):
+            return pa.Table.from_pylist(rows, schema)
+        return pa.Table.from_pylist([_fitting(row, schema) for row in rows], schema)
 
     def _made(self, inputs: Row, work: Work) -> Row:
         assert self._postprocess
@@ -59,19 +64,41 @@ class PostprocessWorker:
             returned = call_on_row(self._postprocess, shown)
             # What it only hands back, as in dict(row, score=1), is in the output already.
             handed_back = {n for n in (*inputs, "error") if returned.get(n, ...) is shown[n]}
-            made = {name: value for name, value in returned.items() if name not in handed_back}
+            made = {n: _storable(value) for n, value in returned.items() if n not in handed_back}
             self._types |= {name: self._type(name, value, answer) for name, value in made.items()}
         except Exception as error:
             work.fail(error, "postprocess")
             return {}
-        check_no_clash([*inputs, "error"], made)
+        if taken := [name for name in made if name in inputs or name == "error"]:
+            raise InvalidInputError(
+                f"postprocess cannot change the output column {taken[0]!r}; return another name"
+            )
         return made
 
     def _type(self, name: str, value: Any, answer: Row) -> pa.DataType:
         """One that fits this value and all earlier ones."""
+        if not isinstance(name, str):
+            raise InvalidInputError(f"a column's name must be text, not {name!r:.60}")
         if name in answer and value is answer[name]:
             return self._answers.field(name).type
         found, known = pa.array([value]).type, self._types.get(name, pa.null())
         with suppress(pa.ArrowException):
             return common_type(known, found)
         raise InvalidInputError(f"{name} is {found} here, but {known} in other rows")
+
+
+def _storable(value: Any) -> Any:
+    """Arrow takes neither pydantic's models, such as `SamplingParams`, nor matrices."""
+    if isinstance(value, BaseModel):
+        return value.model_dump(mode="json")
+    return value.tolist() if isinstance(value, np.ndarray) and value.ndim != 1 else value
+
+
+def _fitting(row: Row, schema: pa.Schema) -> Row:
+    """A wider type need not hold every value: a float does not hold a 64-bit id."""
+    for name, value in row.items():
+        try:
+            pa.array([value], kind := schema.field(name).type)
+        except MISFITS:
+            return {"error": f"postprocess: {name} is {value!r:.60} here, but {kind} in other rows"}
+    return row

@@ -1,9 +1,10 @@
 """Ramet as stages of a Ray dataset."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 
 import pyarrow as pa
+from ray import cloudpickle
 from ray.data import Dataset
 
 from ramet.api.errors import InvalidInputError
@@ -13,9 +14,9 @@ from ramet.batch.on_ray.feeding import PrepareWorker
 from ramet.batch.on_ray.parcels import Parcel, pack
 from ramet.batch.on_ray.pools import add_cpu_stage, add_engine_stage, for_workers
 from ramet.batch.on_ray.postprocessing import PostprocessWorker, RowFunction, call_on_row
-from ramet.batch.requests import PARAMS_COLUMN, PROMPT_COLUMNS
+from ramet.batch.requests import PARAMS_COLUMN, PROMPT_COLUMNS, without_padding
 from ramet.batch.template import Template
-from ramet.batch.work import Work, for_each
+from ramet.batch.work import Row, Work, for_each
 
 
 def build_processor(
@@ -63,19 +64,30 @@ class PreprocessWorker:
     def __call__(self, inputs: pa.Table) -> pa.Table:
         _check_columns(inputs.column_names, self._config, self._preprocess)
         names = [name for name in inputs.column_names if self._preprocess or name in self._read]
-        works = [Work(index, row) for index, row in enumerate(inputs.select(names).to_pylist())]
+        rows = inputs.select(names).to_pylist()
+        works = [Work(index, {}) for index in range(len(rows))]
         if self._preprocess:
-            for_each(works, self._apply, "preprocess")
-        return pack(self._preparer.prepare(Parcel(works, inputs)))
+            for_each(works, partial(self._apply, rows), "preprocess")
+        made = [work.row for work in works]
+        for work, row in zip(works, rows, strict=True):
+            work.row = self._asked(row, work.row)
+        parcel = self._preparer.prepare(Parcel(works, inputs))
+        for work, own in zip(works, made, strict=True):
+            work.row = own  # Postprocess finds the rest among the inputs.
+        return pack(parcel)
 
-    def _apply(self, work: Work) -> None:
+    def _apply(self, rows: list[Row], work: Work) -> None:
         assert self._preprocess
-        inputs, work.row = work.row, {}
-        made: Mapping[str, object] = call_on_row(self._preprocess, inputs)
-        # Its prompt takes the place of the row's messages, and the other way round.
+        made = dict(call_on_row(self._preprocess, rows[work.index]))
+        cloudpickle.dumps(made)  # What cannot travel must fail its row now, and not the job later.
+        work.row = made
+
+    def _asked(self, row: Row, made: Row) -> Row:
+        # A prompt that was made takes the place of the row's messages, and the other way round.
         replaced = PROMPT_COLUMNS if made.keys() & set(PROMPT_COLUMNS) else ()
-        kept = {name: inputs[name] for name in self._read & inputs.keys() if name not in replaced}
-        work.row = kept | dict(made)
+        asked = {name: row[name] for name in self._read & row.keys() if name not in replaced} | made
+        cells = set(map(id, row.values()))
+        return asked | without_padding({n: v for n, v in asked.items() if id(v) in cells})
 
 
 def _prompt_columns(config: ProcessorConfig) -> list[str]:
