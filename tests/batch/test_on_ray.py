@@ -221,6 +221,28 @@ def test_a_pool_that_can_never_fit_names_what_is_missing(command, letters_folder
     assert "lacks 2 CPU" in command(letters_folder, *files, *flags, status=1).err
 
 
+def test_chained_processors_must_fit_together_or_take_turns():
+    config = ProcessorConfig(model="m", concurrency=4)
+    first = build_processor(config)(dataset_of(numbered(1))).select_columns(["prompt"])
+    build_processor(config.replace(concurrency=3))(first)
+    with pytest.raises(EngineError, match=r"earlier engines .* lacks 1 CPU; call materialize"):
+        build_processor(config)(first)
+
+
+def test_a_wait_for_resources_is_announced(monkeypatch, caplog):
+    monkeypatch.setattr(ray, "available_resources", lambda: {"CPU": 1.0})
+    build_processor(ProcessorConfig(model="m", concurrency=3))(dataset_of(numbered(1)))
+    assert "need 2 CPU that other work holds" in caplog.text
+
+
+def test_ray_does_not_end_a_slow_job_unless_it_was_told_to():
+    process = build_processor(ProcessorConfig(model="m"))
+    plain, limited = dataset_of(numbered(1)), dataset_of(numbered(1))
+    limited.context.execution_no_progress_timeout_s = 60
+    assert process(plain).context.execution_no_progress_timeout_s == -1
+    assert process(limited).context.execution_no_progress_timeout_s == 60
+
+
 def test_an_error_in_an_actor_reaches_the_command_as_one_line(on_echo, echo, tmp_path):
     echo.script = lambda text, attempt: (401, {}, {"error": {"message": "who?"}})
     files = write_jsonl(tmp_path / "in.jsonl", numbered(1)), tmp_path / "out.jsonl"

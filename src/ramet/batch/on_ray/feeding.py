@@ -11,6 +11,7 @@ from typing import Any
 
 import pyarrow as pa
 import ray
+from ray.data.exceptions import ExecutionTimeoutError
 from ray.exceptions import RayError
 
 from ramet.api.errors import EngineError, RametError
@@ -116,7 +117,7 @@ def run_batches(
                     unanswered.remove(parcel.number)
                     report(parcel.works)
                     restock(parcel.number)
-    except RayError as error:
+    except (RayError, ExecutionTimeoutError) as error:
         raise EngineError(f"the job failed on Ray: {error}") from None
     finally:
         ray.kill(shelf)

@@ -1,5 +1,6 @@
 """Sizes each stage's pool of actors by the rule of `concurrency`."""
 
+import logging
 from collections import Counter
 from typing import Any
 
@@ -13,6 +14,10 @@ from ramet.batch.engines.client import read_key
 from ramet.batch.on_ray.engine_worker import EngineWorker
 from ramet.cluster.placement import describe, with_absolute_paths, worker_needs
 from ramet.protocol.rerank_options import RerankOptions
+
+_RAYS_PATIENCE_SECONDS = 30 * 60  # By default it ends a dataset in which no batch moves so long.
+
+_log = logging.getLogger("ramet.batch")
 
 
 def for_workers(config: ProcessorConfig) -> ProcessorConfig:
@@ -48,11 +53,14 @@ def add_engine_stage(
 ) -> Dataset:
     """`spare_cpus` must be left beside the engines, for the tasks that read the dataset."""
     least, most = config.concurrency_tuple(static=True)
-    needs = {} if config.base_url else worker_needs(config.device, config.cpus_per_worker)
+    needs = _needs(config)
     if needs and not config.wait_for_nodes:
-        _check_capacity(least * config.tensor_parallel_size, needs, spare_cpus)
+        _check_capacity(config, _earlier_stages(dataset), spare_cpus)
     if config.tensor_parallel_size > 1:  # Each replica's placement group holds them.
         needs = {}
+    # A wait for nodes, a download or a batch of long answers may well take longer.
+    if dataset.context.execution_no_progress_timeout_s == _RAYS_PATIENCE_SECONDS:
+        dataset.context.execution_no_progress_timeout_s = -1
     pool = ActorPoolStrategy(
         min_size=least,
         max_size=most,
@@ -70,20 +78,49 @@ def add_engine_stage(
     )
 
 
-def _check_capacity(workers: int, needs: dict[str, float], spare_cpus: int) -> None:
-    total = Counter(ray.cluster_resources())
-    wanted = Counter({name: workers * amount for name, amount in needs.items()})
+def _needs(config: ProcessorConfig) -> dict[str, float]:
+    return {} if config.base_url else worker_needs(config.device, config.cpus_per_worker)
+
+
+def _least_workers(config: ProcessorConfig) -> int:
+    return config.concurrency_tuple(static=True)[0] * config.tensor_parallel_size
+
+
+def _reserved(configs: list[ProcessorConfig]) -> Counter[str]:
+    reserved: Counter[str] = Counter()
+    for config in configs:
+        reserved.update({n: _least_workers(config) * each for n, each in _needs(config).items()})
+    return reserved
+
+
+def _earlier_stages(dataset: Dataset) -> list[ProcessorConfig]:
+    """Ray starts all of a dataset's engines at once, and has no public way to list them."""
+    operators: Any = dataset._logical_plan.dag.post_order_iter()
+    return [o.fn_constructor_args[0] for o in operators if getattr(o, "fn", None) is EngineWorker]
+
+
+def _check_capacity(
+    config: ProcessorConfig, earlier: list[ProcessorConfig], spare_cpus: int
+) -> None:
+    workers, needs = _least_workers(config), _needs(config)
+    total, wanted, taken = Counter(ray.cluster_resources()), _reserved([config]), _reserved(earlier)
     wanted["CPU"] += spare_cpus
+    advice = "lower concurrency"
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     room = sum(min(int(node.get(n, 0) / needs[n] + 1e-9) for n in needs) for node in nodes)
     if missing := wanted - total:
         cause = f"the cluster lacks {describe(missing)}"
     elif room < workers:
         cause = f"the cluster's nodes have room for {room}"
+    elif missing := wanted + taken - total:
+        cause = f"beside this dataset's earlier engines the cluster lacks {describe(missing)}"
+        advice = "call materialize() on the earlier processor's dataset, so that they take turns"
     else:
+        if busy := _reserved([config]) - Counter(ray.available_resources()):
+            _log.warning("the engines need %s that other work holds, and may wait", describe(busy))
         return
     reading = f", and reading needs {spare_cpus} CPU" if spare_cpus else ""
     raise EngineError(
         f"{workers} engines or ranks need {describe(needs)} each{reading}, but {cause}; "
-        "lower concurrency, or set wait_for_nodes if the cluster can grow"
+        f"{advice}, or set wait_for_nodes if the cluster can grow"
     )
