@@ -26,7 +26,7 @@ def test_a_horizon_function_of_other_arguments_is_refused_at_start():
 
 
 def test_a_number_as_the_horizon_is_told_where_it_belongs():
-    with pytest.raises(InvalidInputError, match="auto or a function; .* speculation_horizon"):
+    with pytest.raises(InvalidInputError, match=r"auto or a function; .* speculation_horizon"):
         SpeculativeConfig(method="suffix", horizon=3)
 
 
