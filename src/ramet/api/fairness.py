@@ -1,34 +1,18 @@
 """How prefill shares a device with decoding."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import (
     BeforeValidator,
     Field,
-    ValidatorFunctionWrapHandler,
-    WrapValidator,
     model_validator,
 )
 
-from ramet.api.settings import Settings
+from ramet.api.settings import Settings, expecting
 
 HALF_LIVES = {"smooth": 2.0, "responsive": 0.5}
 PrefillPolicy = Literal["round-robin", "decode-aware", "shortest-first"]
-
-
-def expecting(forms: str) -> WrapValidator:
-    """For a number or a word: one message that gives every form, and no truth value as a number."""
-
-    def validate(value: Any, parse: ValidatorFunctionWrapHandler) -> Any:
-        try:
-            if not isinstance(value, bool):
-                return parse(value)
-        except ValueError:
-            pass
-        raise ValueError(f"must be {forms}")
-
-    return WrapValidator(validate)
 
 
 class PrefillShare(Settings):

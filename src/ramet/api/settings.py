@@ -4,9 +4,29 @@ import difflib
 from collections.abc import Mapping
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+)
 
 from ramet.api.errors import InvalidInputError
+
+
+def expecting(forms: str) -> WrapValidator:
+    """For a field of several forms: one message gives them all. No truth value is a number."""
+
+    def validate(value: Any, parse: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            if not isinstance(value, bool):
+                return parse(value)
+        except ValueError:
+            pass
+        raise ValueError(f"must be {forms}")
+
+    return WrapValidator(validate)
 
 
 class Settings(BaseModel):

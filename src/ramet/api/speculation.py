@@ -8,8 +8,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from ramet.api.fairness import expecting
-from ramet.api.settings import Settings
+from ramet.api.settings import Settings, expecting
 
 MAX_DRAFT_TOKENS = 64
 _HORIZONS = "auto or a function; for a fixed number, set speculation_horizon in SamplingParams"

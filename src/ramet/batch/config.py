@@ -15,10 +15,9 @@ from pydantic import (
     model_validator,
 )
 
-from ramet.api.fairness import expecting
 from ramet.api.options import EngineOptions
 from ramet.api.sampling import SamplingParams
-from ramet.api.settings import Settings
+from ramet.api.settings import Settings, expecting
 from ramet.batch.template import Template
 
 Text = Annotated[str, Field(min_length=1)]

@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeInt, model_validator
 
 from ramet.api.errors import InvalidInputError
-from ramet.api.fairness import expecting
 from ramet.api.results import CompletionDelta, CompletionOutput, RequestOutput
+from ramet.api.settings import expecting
 from ramet.front.generation import GenerationJob
 from ramet.protocol.generation import GenerationRequest, Reply
 from ramet.protocol.limits import MAX_ECHO_REPEATS

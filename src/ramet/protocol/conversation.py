@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, JsonValue, model_validator
 
 from ramet.api.chat import ChatOptions
 from ramet.api.errors import InvalidInputError
-from ramet.api.fairness import expecting
+from ramet.api.settings import expecting
 from ramet.protocol.limits import MAX_MESSAGES
 from ramet.protocol.served import ServedModel
 from ramet.protocol.wire import Json, Many, Wire

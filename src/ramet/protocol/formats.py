@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AliasChoices, Field, model_validator
 
-from ramet.api.fairness import expecting
+from ramet.api.settings import expecting
 from ramet.api.structured import StructuredOutputsParams
 from ramet.protocol.wire import Json, Many, Wire
 

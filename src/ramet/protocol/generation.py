@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, Field, NonNegativeInt, create_model, model_validator
 
-from ramet.api.fairness import expecting
 from ramet.api.results import CompletionDelta, CompletionOutput, RequestOutput
 from ramet.api.sampling import SamplingParams
+from ramet.api.settings import expecting
 from ramet.front.generation import GenerationJob
 from ramet.protocol.formats import ResponseFormat, StructuredOutputs
 from ramet.protocol.limits import MAX_STOP_CHARACTERS, MAX_STOP_TOKENS, MAX_STOPS

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from pydantic import NonNegativeInt, PositiveInt
 
 from ramet.api.errors import InvalidInputError
-from ramet.api.fairness import expecting
+from ramet.api.settings import expecting
 from ramet.front.checks import check_text_lengths
 from ramet.protocol.served import ServedModel
 from ramet.protocol.wire import Json, Many, Wire, WorkRequest

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from ramet.api.fairness import expecting
+from ramet.api.settings import expecting
 from ramet.front.scoring import LabelJob
 from ramet.protocol.limits import MAX_LABEL_IDS
 from ramet.protocol.served import ServedModel
