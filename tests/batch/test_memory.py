@@ -49,3 +49,17 @@ def test_fewer_rows_are_held_at_once_if_they_are_large(tmp_path, monkeypatch):
     pq.write_table(table, path := tmp_path / "in.parquet", compression="none")
     source = Source(Location.parse(str(path)), None, "utf-8")
     assert max(map(len, source.tables(source.schema()))) == 4
+
+
+def test_fewer_answers_are_held_at_once_if_they_are_large(tmp_path, monkeypatch):
+    monkeypatch.setattr("ramet.batch.files.writers._ANSWER_BYTES_AT_ONCE", 40_000)
+    prompts = [letter * 10_000 for letter in "abcdefghij"]
+    source = write_jsonl(tmp_path / "in.jsonl", [{"prompt": prompt} for prompt in prompts])
+    config, output = (
+        ProcessorConfig(model="m", base_url="http://127.0.0.1/v1"),
+        tmp_path / "a.parquet",
+    )
+    FileJob(config, str(source), str(output), FileOptions(), RerankOptions()).run(answer_at_once)
+    written = pq.ParquetFile(output)
+    assert [len(written.read_row_group(n)) for n in range(written.num_row_groups)] == [4, 4, 2]
+    assert written.read()["generated_text"].to_pylist() == prompts

@@ -6,8 +6,8 @@ import io
 import json
 import math
 import re
-from collections.abc import Iterable
-from itertools import batched, islice
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import Any
 
 import pyarrow as pa
@@ -19,6 +19,7 @@ from ramet.batch.files.source import Source
 from ramet.protocol.json_text import read_json
 
 _BYTES_PER_WRITE = 2**18  # Few calls, and it stays in the processor's cache.
+_ANSWER_BYTES_AT_ONCE = 2**23  # Once parsed, alternatives take several times as much.
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 _NUMBER = re.compile(r"[+-]?\d+([.,]\d+)*([eE][+-]?\d+)?")
 
@@ -40,7 +41,19 @@ class Writer:
             self._write_jsonl(stream, answers)
         else:
             write = self._write_parquet if self._format == "parquet" else self._write_csv
-            write(stream, batched(answers, self._source.rows_at_once))
+            write(stream, self._in_groups(answers))
+
+    def _in_groups(self, answers: Iterable[bytes]) -> Iterator[list[bytes]]:
+        group: list[bytes] = []
+        size = 0
+        for answer in answers:
+            group.append(answer)
+            size += len(answer)
+            if len(group) == self._source.rows_at_once or size >= _ANSWER_BYTES_AT_ONCE:
+                yield group
+                group, size = [], 0
+        if group:
+            yield group
 
     def _write_jsonl(self, stream: pa.NativeFile, answers: Iterable[bytes]) -> None:
         pending = bytearray()
@@ -59,7 +72,7 @@ class Writer:
     def _json_inputs(self, record: Record) -> str:
         return record.json_text or _as_json({n: record.row.get(n) for n in self._source.columns})
 
-    def _write_csv(self, stream: pa.NativeFile, groups: Iterable[tuple[bytes, ...]]) -> None:
+    def _write_csv(self, stream: pa.NativeFile, groups: Iterable[list[bytes]]) -> None:
         assert self._added is not None
         names = self._added.names
         stream.write(_encoded(self._csv_lines([[*map(_as_cell, self._source.columns + names)]])))
@@ -81,7 +94,7 @@ class Writer:
         writer.writerows(rows)
         return text.getvalue()
 
-    def _write_parquet(self, stream: pa.NativeFile, groups: Iterable[tuple[bytes, ...]]) -> None:
+    def _write_parquet(self, stream: pa.NativeFile, groups: Iterable[list[bytes]]) -> None:
         assert self._added is not None
         schema = pa.schema([*self._inputs, *self._added], self._inputs.metadata)
         with pq.ParquetWriter(stream, schema) as parquet:
