@@ -49,6 +49,9 @@ class Stepper:
                 if drafts:
                     return self.settle_in_flight()
                 proposal = None
+            elif drafts and self._scheduler.has_output:
+                # A pause may have settled a step, whose scores this one's would replace.
+                return None
         started, plan = time.perf_counter(), self._scheduler.plan(drafts)
         if plan is None:
             return self.settle_in_flight()
