@@ -3,7 +3,8 @@
 import asyncio
 import weakref
 from collections.abc import AsyncGenerator, Callable, Collection, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -56,8 +57,11 @@ class AsyncLLM(FrontDoor):
         self._switchboard = Switchboard(self._connect)
         self._intake_threads = ThreadPoolExecutor(_INTAKE_THREADS, "ramet-intake")
         self._streams: dict[object, _Stream] = {}
+        self._building: set[Future[None]] = set()  # Of the calls that are in `off_loop`.
         transport = self._switchboard.transport
-        self._updates = UpdateGuard(transport, self.options.weight_update_timeout)
+        self._updates = UpdateGuard(
+            transport, self.update_owners, self.options.weight_update_timeout
+        )
         # Also runs when this object is dropped, or at the interpreter's exit.
         self._close_transport = weakref.finalize(self, transport.close)
         return transport.limits, transport.folder
@@ -178,10 +182,11 @@ class AsyncLLM(FrontDoor):
         """Calls `build` in one of the threads that tokenise, so that the event loop goes on."""
         self.check_open()
         grammars = self.intake.grammars
-        with self._switchboard.fewer_full_collections:
-            building = self._intake_threads.submit(grammars.deferring, build)
-            built, checks = await asyncio.wrap_future(building)
-        await grammars.passed(checks)
+        with self._known_to_pauses():
+            with self._switchboard.fewer_full_collections:
+                building = self._intake_threads.submit(grammars.deferring, build)
+                built, checks = await asyncio.wrap_future(building)
+            await grammars.passed(checks)
         return built
 
     def check_open(self) -> None:
@@ -194,13 +199,13 @@ class AsyncLLM(FrontDoor):
     async def update_weights(self, weights: WeightSource, version: str | None = None) -> str:
         """A generator is read in the caller's thread. Cancelling the call interrupts the update."""
         parts = parts_of(weights)
-        with self._updates.call(last=True):
+        with self._updates.call(first=True, last=True):
             await self._call("begin_update")
             await self._load(parts)
             return await self._call("finish_update", version)
 
     async def begin_weight_update(self) -> None:
-        with self._updates.call():
+        with self._updates.call(first=True):
             await self._call("begin_update")
 
     async def load_weights(self, weights: WeightSource) -> None:
@@ -212,8 +217,9 @@ class AsyncLLM(FrontDoor):
             return await self._call("finish_update", version)
 
     async def abandon_weight_update(self) -> None:
-        self._updates.stop_countdown()
-        await self._call("abandon_update")
+        if self.update_owners.abandoning():
+            self._updates.stop_countdown()
+            await self._call("abandon_update")
 
     async def connect_trainer(self, **init_info: Any) -> str:
         return await self._call("connect_trainer", LinkInfo(**init_info))
@@ -224,6 +230,9 @@ class AsyncLLM(FrontDoor):
 
     async def pause(self, mode: PauseMode = "keep") -> None:
         """With "wait", returns once the earlier requests have ended."""
+        if mode != "keep":  # Earlier calls that are still being tokenised must end too.
+            for left in self._building.copy():
+                await asyncio.wrap_future(left)
         await self._call("pause", mode)
         while (await self.lifecycle()).draining:
             await asyncio.sleep(_DRAIN_POLL_SECONDS)
@@ -292,6 +301,17 @@ class AsyncLLM(FrontDoor):
                         yield delta
         finally:
             del self._streams[key]
+
+    @contextmanager
+    def _known_to_pauses(self) -> Iterator[None]:
+        left: Future[None] = Future()
+        left.set_running_or_notify_cancel()  # A cancelled pause must not cancel it.
+        self._building.add(left)
+        try:
+            yield
+        finally:
+            self._building.remove(left)
+            left.set_result(None)
 
     async def _load(self, parts: Iterator[Part]) -> None:
         for part in parts:

@@ -149,27 +149,28 @@ class LLM(FrontDoor):
         tensors. If it fails, the engine has its old weights or refuses requests until it has been
         given all weights.
         """
-        with self._turn() as engine:
+        with self._update_turn(first=True, last=True) as engine:
             return engine.update_weights(weights, version)
 
     def begin_weight_update(self) -> None:
-        """Starts an update in parts, and drops any that was left unfinished."""
-        with self._turn() as engine:
+        """Starts an update in parts. An unfinished one is dropped, and its caller then refused."""
+        with self._update_turn(first=True) as engine:
             engine.begin_update()
 
     def load_weights(self, weights: WeightSource) -> None:
         """One part of the update. Its tensors may be overwritten as soon as this returns."""
-        with self._turn() as engine:
+        with self._update_turn() as engine:
             engine.load_weights(weights)
 
     def finish_weight_update(self, version: str | None = None) -> str:
-        with self._turn() as engine:
+        with self._update_turn(last=True) as engine:
             return engine.finish_update(version)
 
     def abandon_weight_update(self) -> None:
         """Ends any update that is under way, as if it had failed."""
         with self._turn() as engine:
-            engine.abandon_update()
+            if self.update_owners.abandoning():
+                engine.abandon_update()
 
     def connect_trainer(self, **init_info: Any) -> str:
         """Joins a `WeightSender`, with the fields of `LinkInfo`. Returns "nccl" or "gloo"."""
@@ -178,7 +179,7 @@ class LLM(FrontDoor):
 
     def receive_weights(self, **update_info: Any) -> None:
         """`load_weights` from that sender, with the fields of `Manifest`."""
-        with self._turn() as engine:
+        with self._update_turn() as engine:
             try:
                 manifest = Manifest(**update_info)
             except InvalidInputError:
@@ -296,6 +297,11 @@ class LLM(FrontDoor):
                 raise EngineError("the engine is closed")
             self._recover(self._engine)  # A second Ctrl-C may have cut the last recovery short.
             yield self._engine
+
+    @contextmanager
+    def _update_turn(self, *, first: bool = False, last: bool = False) -> Iterator[Engine]:
+        with self._turn() as engine, self.update_owners.call(first=first, last=last):
+            yield engine
 
     def _recover(self, engine: Engine) -> None:
         if self._interrupted and not self._running:

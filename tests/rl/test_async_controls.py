@@ -3,12 +3,14 @@
 import asyncio
 import functools
 import threading
+import time
 
 import numpy as np
 import pytest
 import torch
 
 from ramet import AsyncLLM, EngineError
+from ramet.runner.core import Runner
 from ramet.runner.parallel import LocalRanks
 from support.models import Reference
 from support.policies import PARAMS, PROMPTS, assert_same, samples
@@ -154,6 +156,66 @@ async def test_two_updates_never_interleave(llm, policies, fresh):
     assert_same(await llm.generate(PROMPTS, PARAMS), fresh["new"])
 
 
+@pytest.mark.parametrize("tidies_first", [False, True])
+@synchronously
+async def test_a_task_cannot_add_to_an_update_that_took_over(llm, policies, fresh, tidies_first):
+    async def take_over():
+        if tidies_first:
+            await llm.abandon_weight_update()
+        await llm.begin_weight_update()
+        await llm.load_weights(policies.new_weights)
+
+    await llm.begin_weight_update()
+    helper = asyncio.create_task(take_over())
+    await helper
+    for call in (llm.load_weights(policies.old), llm.finish_weight_update("earlier")):
+        with pytest.raises(EngineError, match="another call has taken over"):
+            await call
+    await llm.abandon_weight_update()
+    await asyncio.create_task(llm.finish_weight_update(), context=helper.get_context())
+    assert_same(await llm.generate(PROMPTS, PARAMS), fresh["new"])
+
+
+@pytest.mark.parametrize("mode", ["abort", "wait"])
+@synchronously
+async def test_a_pause_ends_an_earlier_call_that_is_still_being_tokenised(llm, mode):
+    def slowly():
+        time.sleep(0.05)
+        return llm.intake.generate(PROMPTS, PARAMS)
+
+    call = asyncio.create_task(llm.run(slowly))
+    await asyncio.sleep(0)
+    await llm.pause(mode)
+    await asyncio.wait_for(call, 30)
+
+
+@pytest.mark.parametrize("update_first", [False, True])
+@synchronously
+async def test_a_wait_outlasts_an_update(llm, policies, update_first):
+    call = await started(llm, PARAMS.replace(max_tokens=60))
+    steps = [llm.pause("wait"), llm.begin_weight_update()]
+    tasks = list(map(asyncio.create_task, steps[::-1] if update_first else steps))
+    await tasks[not update_first]
+    await llm.load_weights(policies.new)
+    await llm.finish_weight_update()
+    await asyncio.gather(*tasks)
+    assert (await llm.stats()).generated_tokens == 60 * len(PROMPTS)
+    await call
+
+
+@synchronously
+async def test_a_rank_that_dies_in_a_sleep_fails_the_requests_that_wait(llm, monkeypatch):
+    def dead(runner):
+        raise EngineError("a rank died")
+
+    await llm.sleep()
+    call = await held(llm)
+    monkeypatch.setattr(Runner, "check_ranks", dead)
+    for waiting in (llm.stats(), call):
+        with pytest.raises(EngineError, match="a rank died"):
+            await waiting
+
+
 def test_a_given_launcher_starts_the_ranks(policies, on_cpu):
     class Full(LocalRanks):
         def start(self, ticket):
@@ -189,3 +251,5 @@ async def test_a_trainer_that_never_finishes_holds_requests_only_for_a_while(pol
         await llm.load_weights(list(policies.new_weights.items())[:3])
         with pytest.raises(EngineError, match="no whole set of weights"):
             await llm.generate(PROMPTS, PARAMS)
+        with pytest.raises(EngineError, match=r"no call for 0\.2 s \(weight_update_timeout"):
+            await llm.finish_weight_update()

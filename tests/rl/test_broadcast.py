@@ -71,6 +71,13 @@ def test_a_trainers_failed_generator_ends_the_update_on_every_engine(engines, po
             engine.llm.generate(PROMPTS, PARAMS)
 
 
+def test_an_engine_that_cannot_start_leaves_no_other_waiting(engines, policies, fresh):
+    engines[1].llm.sleep()
+    with connect(engines) as sender, pytest.raises(EngineError, match="weights are asleep"):
+        sender.update_weights(policies.new_weights)
+    assert_same(engines[0].llm.generate(PROMPTS, PARAMS), fresh["old"])
+
+
 def test_a_manifest_that_is_not_the_senders_is_refused(engines, policies):
     receive = engines[0].update_weights
     engines[0].update_weights = lambda info: receive(info | {"names": info["names"][::-1]})

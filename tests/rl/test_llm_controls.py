@@ -2,6 +2,7 @@
 
 import shutil
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -126,6 +127,32 @@ def test_a_pause_ends_or_drains_requests(llm, fresh, mode, count, reason):
     for output, whole in zip(samples(results), samples(fresh["old"]), strict=True):
         assert (output.token_ids, output.finish_reason) == (whole.token_ids[:count], reason)
         assert output.weight_versions == [("0", count)]
+
+
+def test_a_thread_cannot_add_to_an_update_that_took_over(llm, policies, fresh):
+    with ThreadPoolExecutor(1) as other:
+        llm.begin_weight_update()
+        other.submit(llm.begin_weight_update).result()
+        other.submit(llm.load_weights, policies.new).result()
+        with pytest.raises(EngineError, match="another call has taken over"):
+            llm.load_weights(policies.old)
+        llm.abandon_weight_update()
+        other.submit(llm.finish_weight_update).result()
+    assert_same(llm.generate(PROMPTS, PARAMS), fresh["new"])
+
+
+def test_threads_may_share_the_calls_of_updates_in_turn(llm, policies):
+    with ThreadPoolExecutor(1) as other:
+        llm.begin_weight_update()
+        llm.sleep()
+        llm.wake_up()
+        with pytest.raises(EngineError, match="because the engine was put to sleep"):
+            other.submit(llm.load_weights, policies.new).result()
+        other.submit(llm.begin_weight_update).result()
+        llm.load_weights(policies.new)
+        assert llm.finish_weight_update() == "1"
+        llm.begin_weight_update()
+        other.submit(llm.load_weights, policies.new).result()
 
 
 def test_bad_choices_are_named(llm):

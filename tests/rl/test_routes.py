@@ -1,21 +1,25 @@
 """A real `ramet serve`, with this process or a third as its trainer."""
 
+import asyncio
 import signal
 import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
-from ramet import EngineError
+from ramet import AsyncLLM, EngineError
 from ramet.rollout.http_engine import HttpEngine
 from ramet.rollout.sender import WeightSender
 from support.policies import PROMPTS, byte_tokenizer, samples
 
 pytest.importorskip("fastapi")
+
+import httpx
 
 from support.servers import Server, wait_until
 
@@ -152,6 +156,45 @@ def test_a_broadcast_reaches_a_paused_request(server, policies, fresh):
         with pytest.raises(EngineError, match=r"400: weight model\.norm\.weight has shape"):
             sender.update_weights({"model.norm.weight": torch.ones(3)})
     assert_generates(server, fresh["new"])
+
+
+def test_a_trainer_cannot_finish_or_fail_an_update_that_took_over(server, policies, fresh):
+    earlier, later = (HttpEngine(server.url, server.key) for _ in range(2))
+    earlier.start_weight_update()
+    later.start_weight_update()
+    server.http.post("/update_weights", json={"path": str(policies.new)})
+    with pytest.raises(EngineError, match="409: another call has taken over"):
+        earlier.finish_weight_update("earlier")
+    assert later.finish_weight_update("later") == "later"
+    assert_generates(server, fresh["new"])
+
+
+def test_a_refused_start_leaves_the_update_under_way_alone(server, policies):
+    control(server, "/start_weight_update")
+    server.http.post("/update_weights", json={"path": str(policies.new)})
+    assert server.http.post("/start_weight_update", content="now").status_code == 415
+    control(server, "/finish_weight_update")
+
+
+def test_a_drain_lets_in_the_calls_that_held_requests_wait_for(policies, on_cpu):
+    from ramet.server.app import build_app
+    from ramet.server.options import ServerOptions
+    from ramet.server.service import Service
+
+    async def drain(llm):
+        service = Service(ServerOptions(enable_control=True))
+        service.loaded, service.draining = SimpleNamespace(llm=llm), True
+        transport = httpx.ASGITransport(build_app(service))
+        async with httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1") as http:
+            await llm.sleep(2)
+            for route in ("/wake_up", "/start_weight_update"):
+                await http.post(route)
+            await http.post("/update_weights", json={"path": str(policies.new)})
+            routes = ("/finish_weight_update", "/resume", "/pause")
+            return [(await http.post(route)).status_code for route in routes]
+
+    with AsyncLLM(policies.old, **on_cpu) as llm:
+        assert asyncio.run(drain(llm)) == [200, 200, 503]
 
 
 def test_a_trainer_that_dies_within_a_broadcast_is_an_error(server, policies):

@@ -188,6 +188,15 @@ class TestTwoEnginesOfTwoRanks:
         assert len(sent[0].result()) == 2
         assert_each_engine_has(new_weights, pool, one_engine)
 
+    def test_a_direct_call_takes_an_update_over_too(self, pool, new_weights):
+        def overtaken():
+            yield from new_weights.items()
+            ray.get(pool[0].begin_weight_update.remote())
+
+        with pytest.raises(EngineError, match="another call has taken over"):
+            pool[:1].update_weights(overtaken())
+        ray.get(pool[0].abandon_weight_update.remote())
+
     def test_a_refusal_by_every_engine_is_reported_once(self, pool, monkeypatch):
         printed = []
         monkeypatch.setattr("ray._private.worker.logger.error", printed.append)

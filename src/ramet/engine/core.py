@@ -50,6 +50,7 @@ class Engine:
         self._asleep: set[MemoryTag] = set()
         self._held: dict[int, EngineRequest] = {}  # Arrived while earlier requests drain.
         self._updates, self._version = 0, "0"
+        self._failure = ""  # Why the last update ended unfinished, if it did.
         self._trainer: TrainerLink | None = None
         self._compute = ComputeShare(options)
         self._grammars = Grammars(self._runner.tokenizer_folder, self.limits)
@@ -65,7 +66,7 @@ class Engine:
     def busy(self) -> bool:
         """Whether a step has anything to do or to report."""
         runnable = (self._scheduler.busy and not self._frozen) or self._grammars.pending
-        return runnable or self._stepper.in_flight or self._scheduler.has_output or self._draining
+        return runnable or self._stepper.in_flight or self._scheduler.has_output or self._drain_ends
 
     def step(self, message: StepInput) -> StepOutput:
         if self._closed:
@@ -89,7 +90,7 @@ class Engine:
                 self._end_all(Finish.NO_WEIGHTS)
         if self._log and not self._unfinished:
             self._log.flush()
-        if self._draining and (self._frozen or not self._unfinished):
+        if self._draining and self._drain_ends:
             self._stop_draining()
         return self._scheduler.take_output()
 
@@ -116,6 +117,10 @@ class Engine:
             self._stepper.settle_in_flight()
             self._scheduler.preempt_all()
 
+    def check_ranks(self) -> None:
+        """Raises if a tensor-parallel rank has died, which no later call can mend."""
+        self._runner.check_ranks()
+
     def stats(self) -> Stats:
         return self._scheduler.stats()
 
@@ -135,7 +140,7 @@ class Engine:
         """From now on new requests wait. With "wait", earlier ones run on while `draining`."""
         _check_choice("mode", mode, get_args(PauseMode))
         if mode == "wait":
-            self._draining = self._draining or not self._frozen
+            self._draining = self._draining or not (self._paused or self._asleep)
         else:
             self._stepper.settle_in_flight()
             self._stop_draining()
@@ -153,7 +158,7 @@ class Engine:
         self.reset_prefix_cache(reset_running_requests=True)
         awake = [tag for tag in MEMORY_TAGS if tag not in self._asleep]
         self._asleep.update(awake)
-        self._updating = False
+        self.abandon_update("the engine was put to sleep")
         self._runner.sleep(awake, keep_weights=level == 1)
 
     def wake_up(self, tags: Collection[MemoryTag] | None = None) -> None:
@@ -174,7 +179,7 @@ class Engine:
         self.reset_prefix_cache(reset_running_requests=True)
         self._scheduler.restart_scores()
         self._runner.begin_update()
-        self._updating = True
+        self._updating, self._failure = True, ""
 
     def load_weights(self, weights: WeightSource) -> None:
         """Part of an update. A failure ends it; after any write, a whole one must follow."""
@@ -191,8 +196,8 @@ class Engine:
                 self._runner.write_weight(name, tensor)
                 del tensor  # Before a generator makes the next.
             self._runner.await_writes()
-        except BaseException:
-            self.abandon_update()
+        except BaseException as error:
+            self.abandon_update(f"a part raised {type(error).__name__}")
             raise
 
     def connect_trainer(self, info: LinkInfo) -> str:
@@ -209,8 +214,9 @@ class Engine:
         with closing(self._trainer.receive(manifest, self._runner.check_weight)) as pairs:
             self.load_weights(pairs)
 
-    def abandon_update(self) -> None:
-        self._updating = False
+    def abandon_update(self, cause: str = "it was abandoned, or a call was refused") -> None:
+        if self._updating:
+            self._updating, self._failure = False, cause
 
     def finish_update(self, version: str | None = None) -> str:
         self._check_updating()
@@ -241,6 +247,11 @@ class Engine:
     def _frozen(self) -> bool:
         return bool(self._asleep) or self._updating or (self._paused and not self._draining)
 
+    @property
+    def _drain_ends(self) -> bool:
+        """A drain outlasts an update, after which its requests run on, but not a sleep."""
+        return self._draining and (bool(self._asleep) or not self._unfinished)
+
     def _disconnect_trainer(self) -> None:
         trainer, self._trainer = self._trainer, None
         if trainer is not None:
@@ -270,7 +281,10 @@ class Engine:
 
     def _check_updating(self) -> None:
         if not self._updating:
-            raise EngineError("no weight update is under way: none was begun, or it has failed")
+            cause = f" (the last one ended because {self._failure})" if self._failure else ""
+            raise EngineError(
+                f"no weight update is under way: none was begun, or it has failed{cause}"
+            )
 
     def _stop_draining(self) -> None:
         self._draining = False

@@ -48,7 +48,10 @@ class TrainerLink:
         with self._using_group():
             number = group.store.add("round", 0)
             if group.store.check([f"{number}/verdict"]):
-                raise EngineError(f"{self._trainer} is not waiting to send anything")
+                raise EngineError(
+                    f"{self._trainer} is not waiting to send anything; "
+                    "an engine listens only to the trainer that connected last"
+                )
             try:
                 if group.read(f"{number}/manifest") != manifest.model_dump_json():
                     raise InvalidInputError(f"{self._trainer} is sending other tensors than these")

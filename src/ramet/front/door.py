@@ -17,6 +17,7 @@ from ramet.api.options import EngineOptions
 from ramet.api.sampling import SamplingParams
 from ramet.front import checks
 from ramet.front.intake import Intake, Params
+from ramet.front.update_owners import UpdateOwners
 from ramet.models.checkpoint import locate
 from ramet.text.tokenizer import load_pretrained
 
@@ -39,6 +40,7 @@ class FrontDoor(ABC):
         tensor-parallel ranks after the first, which are otherwise child processes.
         """
         self._rank_launcher = rank_launcher
+        self.update_owners = UpdateOwners()
         self.options = EngineOptions(**{"model": model, **options})
         defaults = SamplingParams() if sampling_params is None else sampling_params
         checks.check_params_type(defaults, "sampling_params")

@@ -64,7 +64,9 @@ def _turn(engine: Engine, orders: list[Order], post: Post) -> bool:
         if must_step:
             _step(engine, step_input, post)
             step_input, must_step = StepInput(), False
-        post(_answer(engine, order))
+        answer = _answer(engine, order)
+        engine.check_ranks()  # Or held requests would wait for a call that can never succeed.
+        post(answer)
     if must_step:
         _step(engine, step_input, post)
     return True

@@ -8,6 +8,8 @@ from ramet.api.lifecycle import MemoryTag, PauseMode
 from ramet.api.transfer import LinkInfo, Manifest
 from ramet.protocol.wire import Wire
 
+TRAINER_HEADER = "X-Trainer-Id"  # Ramet's own. It keeps two trainers' updates apart.
+
 _INSTEAD = "send weights with ramet.rollout.sender.WeightSender, or name a safetensors folder"
 _PACKED_LAYOUT = ("packed", "packed_buffer_size_bytes", "packed_num_buffers")
 

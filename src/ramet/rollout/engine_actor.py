@@ -107,6 +107,7 @@ class EngineActor(Worker):
 
         The latest to begin takes over, since the sender of an unfinished one may have died.
         """
+        self._llm.update_owners.name_caller(sender)  # Apart from direct calls to the actor too.
         async with self._turn:
             if method == "begin_weight_update":
                 self._sender, self._bucket = sender, None

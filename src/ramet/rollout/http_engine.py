@@ -1,18 +1,20 @@
 """The control routes of a `ramet serve --enable-control`, as a `WeightSender` needs them."""
 
 import json
+import uuid
 from typing import Any
 from urllib.error import HTTPError
 from urllib.request import ProxyHandler, Request, build_opener
 
 from ramet.api.errors import EngineError
+from ramet.protocol.control import TRAINER_HEADER
 from ramet.protocol.errors import message_in
 
 
 class HttpEngine:
     def __init__(self, url: str, api_key: str | None = None, timeout: float = 1800.0) -> None:
         self._url, self._timeout = url.rstrip("/"), timeout
-        self._headers = {"Content-Type": "application/json"}
+        self._headers = {"Content-Type": "application/json", TRAINER_HEADER: uuid.uuid4().hex}
         if api_key:
             self._headers["Authorization"] = f"Bearer {api_key}"
         self._opener = build_opener(ProxyHandler({}))  # Broadcasts need a direct way anyhow.

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import partial
 from typing import Any, Protocol, Self
@@ -60,13 +60,14 @@ class WeightSender:
         store.set("world_size", str(ranks))
         group = TransferGroup(store, 0, ranks, device, timeout)
         self._group: TransferGroup | None = group
-        self._threads = ThreadPoolExecutor(len(engines), "ramet-sender")
+        # One each, since an engine in this process knows an update's caller by its thread.
+        self._threads = [ThreadPoolExecutor(1, "ramet-sender") for _ in engines]
         info = partial(
             LinkInfo, master_address=address, master_port=port, world_size=ranks, timeout=timeout
         )
         try:
             calls = [
-                self._threads.submit(
+                self._threads[rank - 1].submit(
                     engine.init_weight_transfer_engine, info(rank_offset=rank).model_dump()
                 )
                 for rank, engine in enumerate(engines, start=1)
@@ -82,33 +83,40 @@ class WeightSender:
     ) -> list[object]:
         """One whole update of every engine. Returns what each answered to its finish."""
         pairs = named_pairs(weights)
-        _results(self._ask_all(lambda engine: engine.start_weight_update()))
+        with self._ending_on_failure():
+            _results(self._ask_all(lambda engine: engine.start_weight_update()))
         self.send(pairs)
         return _results(self._ask_all(lambda engine: engine.finish_weight_update(version)))
 
     def send(self, weights: NamedTensors | Mapping[str, Tensor]) -> None:
         """Part of an update that has been started. It holds one bucket of copies at a time."""
-        try:
+        with self._ending_on_failure():
             for bucket in self._buckets(named_pairs(weights)):
                 self._send_bucket(bucket)
                 bucket.clear()
-        except BaseException as error:
-            with suppress(Exception):  # Or the engines would wait for the rest of the update.
-                self._send_bucket([], veto=f"its update failed with {type(error).__name__}")
-            raise
 
     def close(self) -> None:
         group, self._group = self._group, None
         if group is not None:
             group.close()
             del group.store  # Ends the wait of any engine that is still in a round.
-        self._threads.shutdown(wait=False)
+        for thread in self._threads:
+            thread.shutdown(wait=False)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    @contextmanager
+    def _ending_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            with suppress(Exception):  # Or the engines would wait for the rest of the update.
+                self._send_bucket([], veto=f"its update failed with {type(error).__name__}")
+            raise
 
     def _open_group(self) -> TransferGroup:
         if self._group is None:
@@ -117,7 +125,8 @@ class WeightSender:
 
     def _ask_all(self, call: Callable[[EngineControl], object]) -> list[Future[object]]:
         self._open_group()
-        return [self._threads.submit(call, engine) for engine in self._engines]
+        pairs = zip(self._threads, self._engines, strict=True)
+        return [thread.submit(call, engine) for thread, engine in pairs]
 
     def _buckets(self, pairs: NamedTensors) -> Iterator[Bucket]:
         """Of copies, since a generator may gather each tensor into the same buffer."""

@@ -14,10 +14,11 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ramet.api.errors import RametError
+from ramet.protocol.control import TRAINER_HEADER
 from ramet.protocol.errors import ApiError, as_api_error
 from ramet.server.responses import error_response
 from ramet.server.service import Service, Visit
-from ramet.server.trainer_routes import UPDATE_PATHS
+from ramet.server.trainer_routes import RELEASING_PATHS, UPDATE_PATHS
 
 CLIENT_LEFT = 499  # As nginx has it.
 _REQUEST_ID = re.compile(r"[\w.:=/+-]{1,128}", re.ASCII)  # Safe in a header and in a log line.
@@ -82,7 +83,10 @@ class Gate:
                 raise ApiError(401, message, code="invalid_api_key")
         if path not in _PROBES:
             self._service.visits.add(visit)  # First, so that a drain that begins now sees it.
-            self._service.check_ready()
+            if path in RELEASING_PATHS:
+                self._service.backend.llm.update_owners.name_caller(headers.get(TRAINER_HEADER))
+            else:
+                self._service.check_ready()
 
     async def _fail_any_update(self, scope: Scope, headers: Headers, visit: Visit) -> None:
         """Only for the trainer's own calls: it has the key, and is not a web page."""

@@ -20,7 +20,9 @@ from ramet.server.responses import json_response
 from ramet.server.service import Service
 
 # If one of these is refused, the gate fails the update: a finish must not pass over lost tensors.
-UPDATE_PATHS = ("/start_weight_update", "/update_weights", "/finish_weight_update")
+UPDATE_PATHS = ("/update_weights", "/finish_weight_update")
+# A drain lets these in, since the requests that it waits for may be waiting for them.
+RELEASING_PATHS = ("/resume", "/wake_up", "/start_weight_update", *UPDATE_PATHS)
 
 
 def trainer_routes(service: Service) -> APIRouter:
@@ -33,7 +35,7 @@ def trainer_routes(service: Service) -> APIRouter:
         except ModelError as error:
             raise ApiError(400, str(error)) from None
         except EngineError as error:
-            service.check_ready()
+            service.backend.llm.check_open()
             raise ApiError(409, str(error), code="conflict") from None
 
     router = APIRouter(dependencies=[Depends(guard, scope="function")])
