@@ -5,7 +5,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
+from ramet.kernels import launch, linear
+from ramet.kernels.quantization import FP8, Rows
 from support.models import save_tiny_model
 
 SCRIPT = Path(__file__).with_name("compile_for_card.py")
@@ -15,7 +18,7 @@ SCRIPT = Path(__file__).with_name("compile_for_card.py")
     ("name", "capability", "options", "kibibytes"),
     [
         ("qwen3-moe-mixed", 86, {"dtype": "bfloat16", "quantization": "int8"}, 99),
-        ("qwen3", 89, {"dtype": "float32"}, 99),
+        ("qwen3", 89, {"dtype": "float32", "quantization": "int8"}, 99),
         (
             "qwen3-moe-mixed",
             89,
@@ -40,3 +43,18 @@ def test_kernels_compile_and_fit_in_shared_memory(tmp_path, name, capability, op
     shared_bytes = json.loads(printed)
     assert {"_attention_kernel", "_rotary_kernel", "_draw_kernel"} < set(shared_bytes)
     assert max(shared_bytes.values()) <= 1024 * kibibytes
+
+
+@pytest.mark.parametrize(("generation", "written"), [(9, FP8), (10, torch.bfloat16)])
+def test_only_hopper_has_room_for_tiles_that_write_fp8(monkeypatch, generation, written):
+    def empty(rows):
+        return Rows.empty(torch.empty(rows, device="meta"), 1024, FP8)
+
+    outputs = []
+    monkeypatch.setattr(launch, "uses_triton", lambda tensor: True)
+    monkeypatch.setattr(launch, "generation", lambda device: generation)
+    monkeypatch.setattr(linear, "convert", lambda x, dtype: Rows.empty(x, x.shape[1], dtype))
+    monkeypatch.setattr(linear, "bulk_linear", lambda *given, **_: outputs.append(given[3]))
+    result = linear.project_gated(empty(4096), linear.Linear(empty(6144), None, torch.bfloat16))
+    assert [out.values.dtype for out in outputs] == [written]
+    assert result.values.dtype == FP8

@@ -64,7 +64,8 @@ def project_gated(x: Rows, gate_and_up: Linear, dtype: Format | None = None) -> 
         result = resident_linear(x, weight, bias, gate_and_up.dtype, resident, gate=True)
         return convert(result.values, dtype)
     tile, width = choose_tile(x, weight, gate_and_up.dtype, gate=True), len(weight.values) // 2
-    if tile is LARGE and dtype == FP8:
+    # On Blackwell a tile that writes FP8 would take 288 KiB of shared memory.
+    if tile is LARGE and dtype == FP8 and launch.generation(x.values.device) < 10:
         out = Rows.empty(x.values, width, FP8)
         bulk_linear(x, weight, bias, out, LARGE, gate=True, add=False)
         return out

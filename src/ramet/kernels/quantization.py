@@ -144,8 +144,10 @@ def store_row(x, row, out_ptr, scales_ptr, WIDTH: tl.constexpr, ROTATION: tl.con
         for shift in tl.static_range(3):
             parity ^= parity >> (1 << shift)
         hadamard = (1 - 2 * (parity & 1)).to(tl.float32).to(x.dtype)
+        # Off the tensor cores, a whole row of float32 would have to fit in shared memory.
+        PRECISION: tl.constexpr = "tf32x3" if x.dtype == tl.float32 else "ieee"
         blocks = tl.dot(
-            tl.reshape(x, (BLOCK // ROTATION, ROTATION)), hadamard, input_precision="ieee"
+            tl.reshape(x, (BLOCK // ROTATION, ROTATION)), hadamard, input_precision=PRECISION
         )
         x = tl.reshape(blocks, (BLOCK,)) * ROTATION**-0.5
     if scales_ptr is not None:
