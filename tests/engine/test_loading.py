@@ -9,8 +9,10 @@ from safetensors.torch import load_file, save_file
 
 from ramet import LLM, SamplingParams
 from ramet.api.errors import EngineError, InvalidInputError, ModelError
+from ramet.api.options import EngineOptions
 from ramet.models.checkpoint import read_weights, weight_files
-from ramet.runner.device import choose_dtype
+from ramet.models.spec import read_spec
+from ramet.runner.device import choose_dtype, choose_precision
 from support.models import edit_json, rope, save_tiny_model
 
 PARAMS = SamplingParams(max_tokens=2, temperature=0, detokenize=False)
@@ -153,6 +155,22 @@ def test_a_precision_that_the_gpu_lacks(monkeypatch):
     with pytest.raises(ModelError, match="Tesla T4 has no bfloat16"):
         choose_dtype("auto", torch.bfloat16, torch.device("cuda", 0))
     assert choose_dtype("half", torch.bfloat16, torch.device("cuda", 0)) == torch.float16
+
+
+@pytest.mark.parametrize(
+    ("capability", "asked", "cause"),
+    [
+        ((7, 5), "int8", "no FP8 or INT8"),
+        ((7, 5), "fp8", "use 16 bits"),
+        ((8, 6), "fp8", "no FP8;"),
+    ],
+)
+def test_eight_bits_that_the_gpu_lacks(monkeypatch, tiny_folder, capability, asked, cause):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "card")
+    options = EngineOptions(model=tiny_folder, dtype="half", quantization=asked)
+    with pytest.raises(ModelError, match=cause):
+        choose_precision(options, read_spec(tiny_folder, options), torch.device("cuda", 0))
 
 
 def test_an_overflow_is_an_error_and_not_a_wrong_answer(folder):

@@ -77,7 +77,7 @@ class ModelOptions(Settings):
     """Compute, store and read a prefix that requests share only once."""
 
     enforce_eager: bool = False
-    """Run without CUDA graphs."""
+    """Run without CUDA graphs. Some kernels then compile when a request first needs them."""
 
     async_scheduling: bool | None = None
     """Plan each step while the device runs the one before. Default: on for a GPU."""

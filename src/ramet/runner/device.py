@@ -46,17 +46,24 @@ def choose_precision(options: EngineOptions, spec: ModelSpec, device: torch.devi
         None if published else options.quantization
     ]
     cache = dtype if options.kv_cache_dtype == "auto" else FP8
-    used = (products, cache, *(published.dtypes if published else ()))
-    if on_gpu and FP8 in used and torch.cuda.get_device_capability(device) < (8, 9):
-        card = torch.cuda.get_device_name(device)
-        raise ModelError(
-            f'the {card} has no FP8; INT8 checkpoints and quantization="int8" need none'
-        )
     # A CPU has no product of 16-bit inputs with a float32 result.
     output = dtype if on_gpu else torch.float32
     # Rounding the inputs makes a product faster on a GPU, and only less exact on a CPU.
     rounds = on_gpu and published is not None and published.rounds_inputs
+    if on_gpu:
+        stored = published.dtypes if published else set()
+        _check_eight_bits(device, {products, cache, *(stored if rounds else stored & {FP8})})
     return Precision(dtype, products, output, cache, rounds)
+
+
+def _check_eight_bits(device: torch.device, used: set[torch.dtype]) -> None:
+    capability, card = torch.cuda.get_device_capability(device), torch.cuda.get_device_name(device)
+    if capability < (8, 0) and used & {FP8, torch.int8}:
+        raise ModelError(f"on the {card} Triton has no FP8 or INT8 products; use 16 bits")
+    if capability < (8, 9) and FP8 in used:
+        raise ModelError(
+            f'the {card} has no FP8; INT8 checkpoints and quantization="int8" need none'
+        )
 
 
 def choose_dtype(name: str, checkpoint_dtype: torch.dtype, device: torch.device) -> torch.dtype:
