@@ -6,6 +6,7 @@ from ramet.api.messages import EngineRequest, Finish
 from ramet.api.sampling import SamplingParams
 from ramet.kernels.attention import choose_tiling
 from ramet.kernels.work_list import build_work_list
+from ramet.scheduler import sharing
 from support.simulation import Simulation
 
 
@@ -43,6 +44,20 @@ def test_prefixes_are_shared_at_every_depth():
     ]
     plan, distinct = second_plan(prompts, tiling)
     assert build_work_list(plan.segments, plan.spans, tiling).slots_read == distinct
+
+
+def test_the_turns_of_a_long_chat_add_nothing_to_a_steps_layout():
+    simulation = Simulation(512, 4, 512, overlap=False)
+    for turn in range(1, 21):  # Each leaves a branch that later turns do not follow.
+        add(simulation, turn, [0] * 4 * turn + [1])
+        simulation.drain()
+    for index in (0, 1):
+        add(simulation, 30 + index, [0] * 90 + [index], max_tokens=8)
+    simulation.step()
+    tips = [sequence.tip for sequence in simulation.scheduler.rows.sequences.values()]
+    children = sharing._link_forks(tips)
+    (fork,) = children[None]
+    assert fork.end == 90 and children[fork] == tips
 
 
 def test_equal_prompts_share_their_last_position():

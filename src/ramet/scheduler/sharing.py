@@ -24,7 +24,7 @@ def group_by_prefix(
         gains = shared.end >= tiling.min_shared_length and 2 * count <= tiling.tile_queries
         (members[tip] if gains else alone).append(index)
 
-    children = _link_to_roots(list(members))
+    children = _link_forks(list(members))
     order: list[int] = []
     first: dict[Node, int] = {}  # In depth-first order.
     pending = list(children[None])
@@ -40,29 +40,34 @@ def group_by_prefix(
 
     queries_before = [0, *accumulate(query_counts[index] for index in order)]
     budget = tiling.max_shared_queries
-    covered: dict[Node | None, int] = {None: 0}  # How much of a node's path spans have taken.
+    covered = dict.fromkeys(children[None], 0)  # How much of a node's path spans above have taken.
     spans = []
     for node, low in first.items():
-        start = covered[node] = covered[node.parent]
+        start = end = covered[node]
         branches = len(members[node]) + len(children[node]) > 1
         if branches and node.end - start >= tiling.min_shared_length:
             high = low + under[node]
             queries = queries_before[high] - queries_before[low]
             if queries <= budget:
                 budget -= queries
-                covered[node] = node.end
-                spans.append((low, high, start, node.end))
+                end = node.end
+                spans.append((low, high, start, end))
+        for child in children[node]:
+            covered[child] = end
     return order + alone, SharedSpans(*np.array(spans, np.int64).reshape(-1, 4).T)
 
 
-def _link_to_roots(tips: list[Node]) -> dict[Node | None, list[Node]]:
-    """The children of each node on the way to `tips`; the roots are the children of None."""
+def _link_forks(tips: list[Node]) -> dict[Node | None, list[Node]]:
+    """The tree of `tips` and of the forks above them, whose tops are the children of None."""
     children: dict[Node | None, list[Node]] = defaultdict(list)
     linked = set()
     for tip in tips:
         node: Node | None = tip
         while node and node not in linked:
             linked.add(node)
-            children[node.parent].append(node)
-            node = node.parent
+            above = node.parent
+            while above and above.holds == 1:  # A long chat leaves such a node for each turn.
+                above = above.parent
+            children[above].append(node)
+            node = above
     return children
