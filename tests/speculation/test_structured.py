@@ -6,11 +6,14 @@ import re
 import shutil
 import threading
 from collections import Counter
+from contextlib import closing
 
+import numpy as np
 import pytest
 
 from ramet import LLM, AsyncLLM, SamplingParams
 from ramet.api.errors import InvalidInputError
+from ramet.api.messages import EngineRequest
 from ramet.engine import grammars
 from support.models import save_tiny_model
 from support.schemas import SCHEMAS
@@ -211,6 +214,39 @@ def test_only_its_own_horizon_cuts_a_structured_requests_draft(text_folder, tmp_
     unset, fixed = by_request.values()
     assert (6, 6) in unset and all(after == before for before, after in unset)
     assert (6, 2) in fixed and all(after == min(before, 2) for before, after in fixed)
+
+
+def test_a_call_builds_each_of_many_grammars_once(drafting, monkeypatch):
+    build, built = grammars.build_grammar, []
+    monkeypatch.setattr(grammars, "build_grammar", lambda w: built.append(w.choice) or build(w))
+    choices = [str(index) for index in range(grammars.COMPILED_GRAMMARS + 1)] * 2
+    params = [SamplingParams(structured_outputs={"choice": [choice]}) for choice in choices]
+    results = drafting.generate(["a"] * len(params), params)
+    assert [result.outputs[0].text for result in results] == choices
+    assert set(Counter(built).values()) == {2}  # To check it, and to compile it.
+
+
+def test_a_grammar_is_not_compiled_once_its_requests_have_gone(drafting, hold, monkeypatch):
+    entered, release = hold("ramet-grammar")
+    monkeypatch.setattr(grammars, "COMPILER_THREADS", 1)
+    params = [SamplingParams(structured_outputs={"regex": letter}) for letter in "abcc"]
+    requests = [EngineRequest(index, np.array([5]), each) for index, each in enumerate(params)]
+    with closing(grammars.Grammars(drafting.folder, drafting.limits)) as waiting:
+        try:
+            waiting.submit(requests[:3])
+            assert [waiting.withdraw(index) for index in (1, 2, 2)] == [
+                requests[1:2],
+                requests[2:3],
+                [],
+            ]
+            waiting.submit(requests[3:])
+        finally:
+            release.set()
+        taken = []
+        while waiting.pending:
+            taken += [request.request_id for request, ready in waiting.take_compiled(1) if ready]
+    assert taken == [0, 3]
+    assert [entered.acquire(blocking=False) for _ in range(3)] == [True, True, False]
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
 """One engine: its steps, and the pauses, sleeps and weight updates between them."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from contextlib import closing
 from pathlib import Path
 from typing import Any, get_args
@@ -71,11 +71,10 @@ class Engine:
     def step(self, message: StepInput) -> StepOutput:
         if self._closed:
             raise EngineError("the engine is closed")
-        for request in message.requests:
-            if self._draining:
-                self._held[request.request_id] = request
-            else:
-                self._take(request)
+        if self._draining:
+            self._held.update((request.request_id, request) for request in message.requests)
+        elif message.requests:
+            self._take(message.requests)
         for request_id in message.aborts:
             held = [self._held.pop(request_id)] if request_id in self._held else []
             for request in held + self._grammars.withdraw(request_id):
@@ -261,11 +260,15 @@ class Engine:
     def _unfinished(self) -> bool:
         return self._scheduler.busy or self._stepper.in_flight or self._grammars.pending
 
-    def _take(self, request: EngineRequest) -> None:
-        if request.params and request.params.structured_outputs:
-            self._grammars.submit(request, request.params.structured_outputs)
-        else:
-            self._scheduler.add(request)
+    def _take(self, requests: Iterable[EngineRequest]) -> None:
+        structured = []
+        for request in requests:
+            if request.params and request.params.structured_outputs:
+                structured.append(request)
+            else:
+                self._scheduler.add(request)
+        if structured:
+            self._grammars.submit(structured)
 
     def _take_compiled(self) -> None:
         idle = self._frozen or not self._scheduler.busy
@@ -288,8 +291,7 @@ class Engine:
 
     def _stop_draining(self) -> None:
         self._draining = False
-        for request in self._held.values():
-            self._take(request)
+        self._take(self._held.values())
         self._held.clear()
 
     def _start_afresh(self, totals: Stats, warming_up: bool = False) -> None:

@@ -2,10 +2,12 @@
 
 import json
 import threading
-from concurrent import futures
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cached_property, lru_cache, partial
+from contextlib import suppress
+from functools import cache, cached_property, lru_cache, partial
 from pathlib import Path
+from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -135,34 +137,57 @@ class Grammars:
         self._loading = threading.Lock()
         self._compiled = lru_cache(COMPILED_GRAMMARS)(_Compilations)
         self._waiting: dict[Future[LLMatcher], dict[int, EngineRequest]] = {}
+        self._awaited: dict[int, Future[LLMatcher]] = {}  # By request.
+        self._ended: SimpleQueue[Future[LLMatcher]] = SimpleQueue()
 
     @property
     def pending(self) -> bool:
         return bool(self._waiting)
 
-    def submit(self, request: EngineRequest, wanted: StructuredOutputsParams) -> None:
-        compilations = self._compiled(wanted)
-        turn = compilations.take_turn()
-        if turn not in compilations.started:
-            compilations.started[turn] = self._threads.submit(self._compile, wanted)
-        self._waiting.setdefault(compilations.started[turn], {})[request.request_id] = request
+    def submit(self, requests: Iterable[EngineRequest]) -> None:
+        # Requests that come together may take turns at more grammars than are remembered.
+        compilations_of = cache(self._compiled)
+        for request in requests:
+            assert request.params and request.params.structured_outputs
+            compilations = compilations_of(wanted := request.params.structured_outputs)
+            future = compilations.started.get(turn := compilations.take_turn())
+            if future is None or future.cancelled():
+                future = compilations.started[turn] = self._threads.submit(self._compile, wanted)
+            if future not in self._waiting:
+                self._waiting[future] = {}
+                future.add_done_callback(self._ended.put)
+            self._waiting[future][request.request_id] = request
+            self._awaited[request.request_id] = future
 
     def take_compiled(self, wait_seconds: float) -> list[tuple[EngineRequest, Constraint | None]]:
         """None stands for a grammar that failed to compile."""
-        taken = []
-        for future in futures.wait(self._waiting, wait_seconds, futures.FIRST_COMPLETED).done:
-            failed = future.exception() or future.result().is_error()
-            for request in self._waiting.pop(future).values():
-                constraint = None if failed else Constraint(future.result(), len(request.prompt))
-                taken.append((request, constraint))
+        taken: list[tuple[EngineRequest, Constraint | None]] = []
+        with suppress(Empty):
+            while True:
+                future = self._ended.get(timeout=0 if taken else wait_seconds)
+                for request in self._waiting.pop(future, {}).values():
+                    del self._awaited[request.request_id]
+                    failed = future.exception() or future.result().is_error()
+                    constraint = (
+                        None if failed else Constraint(future.result(), len(request.prompt))
+                    )
+                    taken.append((request, constraint))
         return taken
 
     def withdraw(self, request_id: int | None = None) -> list[EngineRequest]:
-        """One request, if it waits here, or else all."""
+        """One request, if it waits here, or else all. What nobody waits for is not compiled."""
         if request_id is None:
-            waiting, self._waiting = self._waiting, {}
+            waiting, self._waiting, self._awaited = self._waiting, {}, {}
+            for unwanted in waiting:
+                unwanted.cancel()
             return [request for group in waiting.values() for request in group.values()]
-        return [group.pop(request_id) for group in self._waiting.values() if request_id in group]
+        if (future := self._awaited.pop(request_id, None)) is None:
+            return []
+        request = self._waiting[future].pop(request_id)
+        if not self._waiting[future]:
+            del self._waiting[future]
+            future.cancel()
+        return [request]
 
     def masks(self, draws: Draws, rows: Rows) -> tuple[TokenMasks | None, list[int]]:
         """Also returns the requests whose grammars have failed. No step may be in flight."""

@@ -77,10 +77,16 @@ def read_params(
         check_params(given, limits, "sampling_params", check_grammar)
         return [given] * count
     each = one_each(given, count, "sampling_params")
-    checked = set()
+    checked, grammars = set(), set()
+
+    def check_once(wanted: StructuredOutputsParams, name: str) -> None:
+        if wanted not in grammars:  # A call may have more than `check_grammar` remembers.
+            check_grammar(wanted, name)
+            grammars.add(wanted)
+
     for index, params in enumerate(each):
         if id(params) not in checked:
-            check_params(params, limits, f"sampling_params of prompt {index}", check_grammar)
+            check_params(params, limits, f"sampling_params of prompt {index}", check_once)
             checked.add(id(params))
     return each
 
