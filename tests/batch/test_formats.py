@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 from moto.server import ThreadedMotoServer
 
+from ramet.batch.files.inference import infer_schema
 from support.batches import assert_echoed, numbered, read_jsonl, write_jsonl
 
 CLEAN = 'id,prompt\n007,"café, noir"\n1e3,"say ""hi"""\n'
@@ -251,6 +252,16 @@ def test_a_column_of_mixed_types_becomes_text_in_parquet(on_echo, tmp_path):
     on_echo(write_jsonl(tmp_path / "in.jsonl", rows), tmp_path / "out.parquet")
     found = pq.read_table(tmp_path / "out.parquet", columns=["id", "x", "extra"]).to_pydict()
     assert found == {"id": ["1", "007"], "x": [1.0, 0.5], "extra": ["{}", None]}
+
+
+def test_objects_with_ever_new_keys_become_text_in_parquet():
+    wide = {f"feature{index}": 1 for index in range(1100)}
+    rows = [
+        {"grades": {f"doc{index}": 1}, "few": {f"kind{index % 50}": 1}} for index in range(1100)
+    ]
+    rows[0]["wide"], rows[-1]["wide"] = wide, {"late": 1}
+    grades, few, wide = infer_schema(["grades", "few", "wide"], lambda: rows).types
+    assert (grades, few.num_fields, wide.num_fields) == (pa.string(), 50, 1101)
 
 
 @pytest.mark.parametrize("pattern", ["", "*.jsonl", "**/part-*"])

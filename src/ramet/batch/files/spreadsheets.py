@@ -2,6 +2,7 @@
 
 import csv
 import re
+from collections import Counter
 from collections.abc import Collection, Iterator
 from functools import cache
 from itertools import chain, islice
@@ -86,7 +87,7 @@ def _find_header(
         while not names[-1]:
             names.pop()
         names = [name or f"column_{column}" for column, name in enumerate(names, 1)]
-        if twice := [name for name in names if names.count(name) > 1]:
+        if twice := [name for name, count in Counter(names).items() if count > 1]:
             raise InvalidInputError(f"{file}, line {number}: two columns are named {twice[0]!r}")
         return place, end, separator, names
     raise InvalidInputError(
