@@ -52,9 +52,10 @@ def test_a_stream_adds_up_to_the_whole(client, echo):
     asked = {"model": "tiny", "prompt": PROMPTS, "n": 2, "seed": 1, "logprobs": 1, "echo": echo}
     asked |= {"max_tokens": 30, "stop": ["ing", "zz"]}
     whole = client.completions.create(**asked)
-    options = {"include_usage": True}
+    options = {"include_usage": True, "continuous_usage_stats": True}
     *chunks, last = client.completions.create(**asked, stream=True, stream_options=options)
 
+    assert chunks[0].usage.total_tokens < last.usage.total_tokens and chunks[-1].usage == last.usage
     assert "stop" in {choice.finish_reason for choice in whole.choices}
     assert last.choices == [] and last.usage.total_tokens == whole.usage.total_tokens
     for choice in whole.choices:

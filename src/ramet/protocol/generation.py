@@ -150,23 +150,29 @@ class Reply(ABC):
             for output in result.outputs:
                 self._generated += self._count(output)
                 choices.append(self._choice(len(choices), result, output))
-        body = {"object": self.whole_object, "choices": choices, "usage": self._usage()}
+        body = {
+            "object": self.whole_object,
+            "choices": choices,
+            "usage": self._usage(self._cached_tokens()),
+        }
         return self._head | self._opening | body
 
     def chunks(self, deltas: Sequence[CompletionDelta]) -> Iterator[Json]:
         """Each has one choice, which is all that most clients read."""
+        # Counted once, since a job may have thousands of prompts.
+        cached = self._cached_tokens() if self._stream_options.continuous_usage_stats else None
         for delta in deltas:
             self._generated += self._count(delta)
             for choice in self._stream_choices(delta):
                 chunk = {**self._head, **self._opening, "choices": [choice]}
                 self._opening = {}
-                if self._stream_options.continuous_usage_stats:
-                    chunk["usage"] = self._usage()
+                if cached is not None:
+                    chunk["usage"] = self._usage(cached)
                 yield chunk
 
     def last_chunks(self) -> Iterator[Json]:
         if self._stream_options.include_usage:
-            yield {**self._head, "choices": [], "usage": self._usage()}
+            yield {**self._head, "choices": [], "usage": self._usage(self._cached_tokens())}
 
     @abstractmethod
     def _choice(self, index: int, result: RequestOutput, output: CompletionOutput) -> Json: ...
@@ -177,8 +183,10 @@ class Reply(ABC):
     def _count(self, output: CompletionOutput) -> int:
         return len(output.token_ids)
 
-    def _usage(self) -> Json:
-        cached = sum(result.num_cached_tokens for result in self.job.results)
+    def _cached_tokens(self) -> int:
+        return sum(result.num_cached_tokens for result in self.job.results)
+
+    def _usage(self, cached: int) -> Json:
         return {
             "prompt_tokens": self._prompt_tokens,
             "completion_tokens": self._generated,

@@ -38,6 +38,7 @@ class TurnParser:
         self._read = self._read_reasoning if thinking else self._read_opening
         self._reads_calls = reads_calls
         self._held = ""
+        self._searched = 0  # The open call's end does not begin in so many held characters.
         self._after_tag = thinking
 
     def add(self, text: str, last: bool) -> TurnParts:
@@ -78,10 +79,11 @@ class TurnParser:
 
     def _read_call(self, parts: TurnParts, last: bool) -> bool:
         start = self._held.index(CALL) + len(CALL)
-        end = self._held.find(END_CALL, start)
+        end = self._held.find(END_CALL, max(start, self._searched))
         while end >= 0 and _ends_inside_string(self._held[start:end]):
             end = self._held.find(END_CALL, end + 1)
         if end < 0 and not last:
+            self._searched = len(self._held) - len(END_CALL) + 1
             return False
         end = len(self._held) if end < 0 else end
         if call := _parse_call(self._held[start:end]):
@@ -89,7 +91,7 @@ class TurnParser:
         else:
             parts.content += self._held[: end + len(END_CALL)]
         self._held, self._after_tag = self._held[end + len(END_CALL) :], call is not None
-        self._read = self._read_content
+        self._read, self._searched = self._read_content, 0
         return True
 
     def _take_before(self, tag: str | None, last: bool) -> tuple[str, bool]:
