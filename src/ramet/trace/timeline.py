@@ -3,7 +3,8 @@
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from tempfile import TemporaryFile
+from typing import IO, Any
 
 from ramet.api.errors import InvalidInputError
 from ramet.trace.events import Schedule, read_events
@@ -11,18 +12,35 @@ from ramet.trace.events import Schedule, read_events
 
 def write_timeline(logs: Sequence[Path], output: Path) -> None:
     """Each log is a process, and time counts from the earliest event."""
-    entries = [entry for number, log in enumerate(logs, 1) for entry in _entries(log, number)]
-    if not entries:
-        raise InvalidInputError(f"there are no events in {', '.join(map(str, logs))}")
-    origin = min(entry["ts"] for entry in entries)
-    for entry in entries:
-        entry["ts"] -= origin
     try:
         if output.exists() and any(map(output.samefile, logs)):
             raise InvalidInputError(f"the output {output} is one of the logs")
-        output.write_text(json.dumps({"traceEvents": entries}), encoding="utf-8")
+        # A day's entries would not fit in memory, and a log may be a pipe, which is read once.
+        with TemporaryFile("w+", encoding="utf-8") as spool:
+            origin = _spool(logs, spool)
+            spool.seek(0)
+            with output.open("w", encoding="utf-8") as file:
+                opening = '{"traceEvents": ['
+                for line in spool:
+                    time, members = line.split("{", 1)
+                    file.write(f'{opening}{{"ts": {int(time) - origin}, {members}')
+                    opening = ","
+                file.write("]}")
     except OSError as error:
         raise InvalidInputError(f"cannot write {output}: {error.strerror}") from None
+
+
+def _spool(logs: Sequence[Path], spool: IO[str]) -> int:
+    """Writes a line for each entry: its time, then the rest. Returns the earliest time."""
+    origin: int | None = None
+    for number, log in enumerate(logs, 1):
+        for entry in _entries(log, number):
+            time = entry.pop("ts")
+            origin = time if origin is None else min(origin, time)
+            spool.write(f"{time}{json.dumps(entry)}\n")
+    if origin is None:
+        raise InvalidInputError(f"there are no events in {', '.join(map(str, logs))}")
+    return origin
 
 
 def _entries(log: Path, process: int) -> Iterator[dict[str, Any]]:
@@ -35,8 +53,10 @@ def _entries(log: Path, process: int) -> Iterator[dict[str, Any]]:
         if not isinstance(event, Schedule):
             yield place | {"ph": "i", "s": "t", "name": event.event, "args": event.decisions()}
             continue
-        if step and event.epoch:  # A log has no ends, so a step lasts until its run's next.
-            step["dur"] = max(place["ts"] - step["ts"], 0)
+        if step:
+            if event.epoch:  # A log has no ends, so a step lasts until its run's next.
+                step["dur"] = max(place["ts"] - step["ts"], 0)
+            yield step
         plan = event.plan
         tokens = {
             "prefill": plan.prefill_tokens,
@@ -45,5 +65,6 @@ def _entries(log: Path, process: int) -> Iterator[dict[str, Any]]:
         }
         name = " + ".join(kind for kind, count in tokens.items() if count)
         step = place | {"ph": "X", "dur": 0, "name": name, "args": event.decisions()}
-        yield step
         yield place | {"ph": "C", "name": "tokens", "args": tokens}
+    if step:
+        yield step
