@@ -149,7 +149,7 @@ def test_a_row_does_not_get_the_arguments_and_properties_of_other_rows(
         parquet.write_table(pa.table(columns), tmp_path / "in.parquet")
         on_echo(tmp_path / "in.parquet", tmp_path / "out.jsonl")
     else:
-        preprocess = (lambda row: {"messages": row["messages"]}) if way == "preprocess" else None
+        preprocess = (lambda row: {"messages": [*row["messages"]]}) if way == "preprocess" else None
         found = process(columns, preprocess, lambda row: {"seen": row["sampling_params"]})
         assert found["seen"].to_pylist() == found["sampling_params"].to_pylist()
     sent = {body["messages"][-1]["content"]: body for _, body, _ in echo.log}

@@ -1,7 +1,7 @@
 """Reads what each row asks for."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -78,15 +78,29 @@ class RequestReader:
         return Call(url, body)
 
 
-def without_padding(row: Row) -> Row:
-    """For a row from Arrow, where a tool call or a schema has those of all rows merged into it."""
-    return row | {name: _unpadded(row[name]) for name in ("messages", PARAMS_COLUMN) if name in row}
+def without_padding(row: Row, from_arrow: Row) -> Row:
+    """In Arrow a tool call or a schema has those of all rows merged into it.
+
+    Only objects that are part of `from_arrow` lose their nulls, since any others are meant.
+    """
+    names = [n for n in ("messages", PARAMS_COLUMN) if isinstance(row.get(n), dict | list)]
+    padded = set(map(id, _objects_in(from_arrow))) if names else set()
+
+    def unpadded(value: Any) -> Any:
+        if isinstance(value, dict):
+            fields = _without_nulls(value) if id(value) in padded else value
+            return {name: unpadded(field) for name, field in fields.items()}
+        return list(map(unpadded, value)) if isinstance(value, list) else value
+
+    return row | {name: unpadded(row[name]) for name in names}
 
 
-def _unpadded(value: Any) -> Any:
+def _objects_in(value: Row | list[Any]) -> Iterator[Row]:
     if isinstance(value, dict):
-        return {name: _unpadded(field) for name, field in _without_nulls(value).items()}
-    return list(map(_unpadded, value)) if isinstance(value, list) else value
+        yield value
+    for item in value.values() if isinstance(value, dict) else value:
+        if isinstance(item, dict | list):
+            yield from _objects_in(item)
 
 
 def _read_ids(given: Sequence[Any]) -> list[int]:

@@ -113,7 +113,7 @@ class Source:
             if is_wanted:
                 row = {name: _first_held(record.row, spellings) for name, spellings in used}
                 if self.format == "parquet":
-                    row = without_padding(row)
+                    row = without_padding(row, from_arrow=row)
                 yield Work(index, row, error=record.fault)
 
     def schema(self) -> pa.Schema:

@@ -86,8 +86,7 @@ class PreprocessWorker:
         # A prompt that was made takes the place of the row's messages, and the other way round.
         replaced = PROMPT_COLUMNS if made.keys() & set(PROMPT_COLUMNS) else ()
         asked = {name: row[name] for name in self._read & row.keys() if name not in replaced} | made
-        cells = set(map(id, row.values()))
-        return asked | without_padding({n: v for n, v in asked.items() if id(v) in cells})
+        return without_padding(asked, from_arrow=row)
 
 
 def _prompt_columns(config: ProcessorConfig) -> list[str]:
