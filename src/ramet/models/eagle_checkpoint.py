@@ -169,7 +169,7 @@ def _check_fit(spec: EagleSpec, target: ModelSpec, fc_inputs: int) -> None:
         )
     if not all(tap in range(target.layers) for tap in spec.taps):
         raise ModelError(
-            f"it reads layers {list(spec.taps)} (eagle_aux_hidden_state_layer_ids), "
+            f"it reads the states that enter layers {list(spec.taps)}, "
             f"but the model has layers 0 to {target.layers - 1}"
         )
     if spec.target_hidden_size != target.hidden_size or fc_inputs != taps * target.hidden_size:

@@ -46,6 +46,12 @@ class StructuredOutputs(Wire):
     choice: Many[Annotated[str, Field(min_length=1)]] | None = None
     grammar: str | None = None
 
+    @model_validator(mode="after")
+    def _check_one(self) -> Self:
+        if sum(value not in (None, False) for _, value in self) != 1:
+            raise ValueError("give exactly one of json, json_object, regex, choice and grammar")
+        return self
+
     def params(self) -> StructuredOutputsParams:
         return StructuredOutputsParams(
             **{name: getattr(self, name) for name in self.model_fields_set}
