@@ -3,8 +3,7 @@
 import asyncio
 import weakref
 from collections.abc import AsyncGenerator, Callable, Collection, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -57,7 +56,6 @@ class AsyncLLM(FrontDoor):
         self._switchboard = Switchboard(self._connect)
         self._intake_threads = ThreadPoolExecutor(_INTAKE_THREADS, "ramet-intake")
         self._streams: dict[object, _Stream] = {}
-        self._building: set[Future[None]] = set()  # Of the calls that are in `off_loop`.
         transport = self._switchboard.transport
         self._updates = UpdateGuard(
             transport, self.update_owners, self.options.weight_update_timeout
@@ -182,11 +180,10 @@ class AsyncLLM(FrontDoor):
         """Calls `build` in one of the threads that tokenise, so that the event loop goes on."""
         self.check_open()
         grammars = self.intake.grammars
-        with self._known_to_pauses():
-            with self._switchboard.fewer_full_collections:
-                building = self._intake_threads.submit(grammars.deferring, build)
-                built, checks = await asyncio.wrap_future(building)
-            await grammars.passed(checks)
+        with self._switchboard.fewer_full_collections:
+            building = self._intake_threads.submit(grammars.deferring, build)
+            built, checks = await asyncio.wrap_future(building)
+        await grammars.passed(checks)
         return built
 
     def check_open(self) -> None:
@@ -230,9 +227,6 @@ class AsyncLLM(FrontDoor):
 
     async def pause(self, mode: PauseMode = "keep") -> None:
         """With "wait", returns once the earlier requests have ended."""
-        if mode != "keep":  # Earlier calls that are still being tokenised must end too.
-            for left in self._building.copy():
-                await asyncio.wrap_future(left)
         await self._call("pause", mode)
         while (await self.lifecycle()).draining:
             await asyncio.sleep(_DRAIN_POLL_SECONDS)
@@ -301,17 +295,6 @@ class AsyncLLM(FrontDoor):
                         yield delta
         finally:
             del self._streams[key]
-
-    @contextmanager
-    def _known_to_pauses(self) -> Iterator[None]:
-        left: Future[None] = Future()
-        left.set_running_or_notify_cancel()  # A cancelled pause must not cancel it.
-        self._building.add(left)
-        try:
-            yield
-        finally:
-            self._building.remove(left)
-            left.set_result(None)
 
     async def _load(self, parts: Iterator[Part]) -> None:
         for part in parts:

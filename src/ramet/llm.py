@@ -167,7 +167,7 @@ class LLM(FrontDoor):
             return engine.finish_update(version)
 
     def abandon_weight_update(self) -> None:
-        """Ends any update that is under way, as if it had failed."""
+        """Ends the update under way, as if it had failed, unless it took over from the caller."""
         with self._turn() as engine:
             if self.update_owners.abandoning():
                 engine.abandon_update()

@@ -3,7 +3,6 @@
 import asyncio
 import functools
 import threading
-import time
 
 import numpy as np
 import pytest
@@ -178,15 +177,20 @@ async def test_a_task_cannot_add_to_an_update_that_took_over(llm, policies, fres
 
 @pytest.mark.parametrize("mode", ["abort", "wait"])
 @synchronously
-async def test_a_pause_ends_an_earlier_call_that_is_still_being_tokenised(llm, mode):
+async def test_a_pause_holds_a_call_that_is_still_being_tokenised(llm, fresh, mode):
+    paused = threading.Event()
+
     def slowly():
-        time.sleep(0.05)
+        assert paused.wait(30)
         return llm.intake.generate(PROMPTS, PARAMS)
 
     call = asyncio.create_task(llm.run(slowly))
     await asyncio.sleep(0)
     await llm.pause(mode)
-    await asyncio.wait_for(call, 30)
+    paused.set()
+    assert not (await asyncio.wait([call], timeout=0.05))[0]
+    await llm.resume()
+    assert_same(await call, fresh["old"])
 
 
 @pytest.mark.parametrize("update_first", [False, True])

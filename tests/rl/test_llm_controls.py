@@ -155,6 +155,17 @@ def test_threads_may_share_the_calls_of_updates_in_turn(llm, policies):
         other.submit(llm.load_weights, policies.new).result()
 
 
+def test_a_thread_that_was_refused_may_join_the_next_update(llm, policies):
+    with ThreadPoolExecutor(1) as other:
+        llm.begin_weight_update()
+        other.submit(llm.begin_weight_update).result()
+        with pytest.raises(EngineError, match="another call has taken over"):
+            llm.load_weights(policies.new)
+        other.submit(llm.begin_weight_update).result()
+        llm.load_weights(policies.new)
+        assert llm.finish_weight_update() == "1"
+
+
 def test_bad_choices_are_named(llm):
     for call, name in ((llm.pause, "mode"), (llm.sleep, "level"), (llm.wake_up, "tags")):
         with pytest.raises(InvalidInputError, match=f"{name}='soon'"):

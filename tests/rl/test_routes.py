@@ -169,6 +169,17 @@ def test_a_trainer_cannot_finish_or_fail_an_update_that_took_over(server, polici
     assert_generates(server, fresh["new"])
 
 
+def test_a_sender_that_was_refused_may_send_within_anothers_start(server, policies):
+    with WeightSender([HttpEngine(server.url, server.key)], device="cpu") as sender:
+        control(server, "/sleep")
+        with pytest.raises(EngineError, match="asleep"):
+            sender.update_weights(policies.new_weights)
+        control(server, "/wake_up")
+        control(server, "/start_weight_update")
+        sender.send(policies.new_weights)
+        control(server, "/finish_weight_update")
+
+
 def test_a_refused_start_leaves_the_update_under_way_alone(server, policies):
     control(server, "/start_weight_update")
     server.http.post("/update_weights", json={"path": str(policies.new)})

@@ -197,6 +197,15 @@ class TestTwoEnginesOfTwoRanks:
             pool[:1].update_weights(overtaken())
         ray.get(pool[0].abandon_weight_update.remote())
 
+    def test_a_direct_caller_cannot_add_to_the_pools_update(self, pool, new_weights):
+        def intruded():
+            yield from new_weights.items()
+            with pytest.raises(EngineError, match="another call has taken over"):
+                ray.get(pool[0].finish_weight_update.remote())
+
+        ray.get(pool[0].begin_weight_update.remote())
+        pool[:1].update_weights(intruded())
+
     def test_a_refusal_by_every_engine_is_reported_once(self, pool, monkeypatch):
         printed = []
         monkeypatch.setattr("ray._private.worker.logger.error", printed.append)

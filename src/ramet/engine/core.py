@@ -89,7 +89,7 @@ class Engine:
                 self._end_all(Finish.NO_WEIGHTS)
         if self._log and not self._unfinished:
             self._log.flush()
-        if self._draining and self._drain_ends:
+        if self._drain_ends:
             self._stop_draining()
         return self._scheduler.take_output()
 

@@ -21,8 +21,6 @@ class UpdateGuard:
     @contextmanager
     def call(self, *, first: bool = False, last: bool = False) -> Iterator[None]:
         """Around each call of an update. Unless it is the `last`, another must follow in time."""
-        if first:
-            self._owners.announce()
         if not self._sending.acquire(blocking=False):
             raise EngineError("another call is updating the weights; wait for it to return")
         try:

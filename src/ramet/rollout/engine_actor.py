@@ -46,6 +46,7 @@ def _forwarding(actor_class: type) -> type:
 
     def forward(name: str) -> Any:
         async def call(self: Any, *arguments: Any, **named: Any) -> Any:
+            self._llm.update_owners.name_caller("direct")  # Each call has a task of its own.
             return await getattr(self._llm, name)(*arguments, **named)
 
         call.__name__ = name
@@ -113,7 +114,7 @@ class EngineActor(Worker):
                 self._sender, self._bucket = sender, None
             elif sender != self._sender:
                 raise EngineError("another call has taken over the update; send one at a time")
-            return await getattr(self, method)(*arguments)
+            return await getattr(self._llm if method in _FORWARDED else self, method)(*arguments)
 
     async def link_name(self) -> str | None:
         return self._link_name
